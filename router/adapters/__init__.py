@@ -1,0 +1,1 @@
+"""The catalogue of LoRA adapters: names, versions, validation and stored weights."""

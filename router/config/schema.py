@@ -1,0 +1,104 @@
+"""Every setting, with its default. docs/configuration.md explains them."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=1)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Positive = Annotated[float, Meta(gt=0)]
+Text = Annotated[str, Meta(min_length=1)]
+
+EngineName = Literal["trtllm", "torch", "sim", "triton", "openai"]
+Policy = Literal["cost", "least_requests", "round_robin"]
+ServerKind = Literal["vllm", "sglang", "trtllm-serve", "llama.cpp"]
+
+SERVER_ENGINES = ("triton", "openai")
+TRITON_NAMES = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm")
+
+
+class Section(Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Listen(Section):
+    host: Text = "127.0.0.1"
+    http_port: Port = 8000
+    grpc_port: Port = 8001
+    metrics_port: Port = 8002
+
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+
+
+class LatencyTargets(Section):
+    first_token_s: Positive = 1.0
+    prompt_token_s: Annotated[float, Meta(ge=0)] = 0.00005
+    output_token_s: Positive = 0.05
+
+
+class Queue(Section):
+    max_requests: Count = 20_000
+    timeout_s: Positive = 600.0
+    no_worker_s: Positive = 30.0
+
+
+class Adapters(Section):
+    dir: Text | None = None
+    hub: dict[Text, Text] = {}  # adapter name -> hub repository
+    pinned: list[Text] = []
+    gpu_slots: Count | None = None
+    host_slots: Count | None = None
+    max_rank: Count | None = None
+    modules: list[Text] | None = None  # PEFT's names, such as q_proj
+    lifetime: Count | None = None  # distinct adapters that one worker process may ever load
+    store: Text | None = None
+    store_limit_gib: Positive = 20.0
+
+
+class Model(Section):
+    engine: EngineName | None = None
+    aliases: list[Text] = []
+    policy: Policy = "cost"
+    max_batch_size: Count | None = None
+    kv_cache_tokens: Count | None = None
+    adapters: Adapters | None = None
+
+    # Our own workers
+    model: Text | None = None
+    tokenizer: Text | None = None
+    trust_remote_code: bool = False
+    exclude_input_in_output: bool = False
+    accumulate_tokens: bool = False  # each streamed Triton response holds all the text so far
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    max_seq_len: Count | None = None
+    max_beam_width: Count | None = None
+    engine_args: dict[str, Any] = {}
+    python: Text | None = None
+    mpirun: Text | None = None
+
+    # Whatever the supervisor starts
+    gpus: list[Annotated[int, Meta(ge=0)]] | None = None
+    replicas: Count | None = None
+    tensor_parallel: Count | None = None
+    pipeline_parallel: Count | None = None
+    gpu_memory_gib: Positive | None = None  # for each worker, on each of its GPUs
+    env: dict[Text, str] = {}
+    start_timeout_s: Positive = 1800.0
+    stall_s: Positive = 15.0
+    prefill_stall_s: Positive = 60.0
+
+    # Other servers
+    urls: list[Text] = []
+    command: Text | list[str] | None = None
+    server: ServerKind | None = None  # default: told from the server's own answers
+    api_key: Text | None = None
+
+
+class Config(Section):
+    models: Annotated[dict[Text, Model], Meta(min_length=1)]
+    listen: Listen = field(default_factory=Listen)
+    latency_targets: LatencyTargets = field(default_factory=LatencyTargets)
+    queue: Queue = field(default_factory=Queue)
+    share_messages: bool = True
+    shutdown_grace_s: Annotated[float, Meta(ge=0)] = 30.0

@@ -1,0 +1,171 @@
+"""What the router and a worker say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# What an engine may be unable to do. Each is the name of a field of Sampling.
+OPTIONAL_FEATURES = (
+    "seed",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "bad_ids",
+    "logit_bias",
+    "logprobs",
+    "guide",
+)
+
+Finish = Literal["stop", "length", "cancelled"]
+
+
+class Guide(Struct, frozen=True):
+    kind: Literal["json", "json_schema", "regex", "ebnf_grammar"]
+    source: str = ""
+
+
+class Sampling(Struct, kw_only=True, omit_defaults=True):
+    """How to make one answer. The router has validated it, and settled each API's defaults."""
+
+    max_tokens: int
+    min_tokens: int = 0  # no end token, and no stop, before this many
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None  # None whenever decoding is greedy
+    repetition_penalty: float = 1.0  # on the prompt's and the answer's tokens
+    presence_penalty: float = 0.0  # this and the next: on the answer's tokens
+    frequency_penalty: float = 0.0
+    bad_ids: list[list[int]] = []  # token sequences that must not be completed
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # None is off; else how many alternatives to give beside each token's own
+    guide: Guide | None = None
+    beam_width: int = 1
+    length_penalty: float | None = None  # this and the next: beam search only
+    early_stopping: bool | None = None
+    end_ids: list[int] = []  # the only tokens that end the answer; empty runs to `max_tokens`
+
+    # The worker applies these, so an engine need not
+    stop: list[str] = []
+    stop_ids: list[list[int]] = []
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+
+    def features(self) -> list[str]:
+        return [name for name in OPTIONAL_FEATURES if getattr(self, name) != getattr(_PLAIN, name)]
+
+
+_PLAIN = Sampling(max_tokens=1)
+
+
+class Weights(Struct, frozen=True):
+    """One version of an adapter."""
+
+    id: int  # from the content, so never reused for other weights; below 2**63
+    folder: str  # validated, in PEFT's format with safetensors, and never changed
+
+
+class Job(Struct, tag=True, kw_only=True):
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    adapter: Weights | None = None
+    cache_salt: str = ""  # jobs share cached prefixes only if this is equal
+    generated: list[int] = []  # made by an earlier worker; they count towards `max_tokens` and `min_tokens`
+
+
+class Cancel(Struct, tag=True):
+    id: int
+
+
+class Warm(Struct, tag=True):
+    """Bring an adapter into host memory, ahead of its requests."""
+
+    adapter: Weights
+    pin: bool = False  # and keep it there, until a Warm without `pin`
+
+
+Command = Job | Cancel | Warm
+
+
+class Limits(Struct, kw_only=True):
+    """What a loaded engine can do."""
+
+    max_batch_size: int
+    max_seq_len: int  # prompt and answer together
+    max_prompt_tokens: int
+    vocab_size: int
+    kv_cache_tokens: int | None = None  # a job reserves its prompt plus `max_tokens`, for each beam
+    prefix_cache: bool = False
+    gpu_slots: int = 0  # 0: adapters are off
+    host_slots: int = 0
+    adapter_lifetime: int | None = None  # distinct adapters after which the worker must be replaced
+    beam_widths: list[int] = [1]
+    max_logprobs: int = 20  # alternatives for each token
+    refused: dict[str, str] = {}  # an entry of OPTIONAL_FEATURES that it cannot honour -> why, or what to set
+    restart_only: list[str] = []  # entries that it honours, but not after `Job.generated`
+
+
+class Report(Struct, kw_only=True, omit_defaults=True):
+    """An engine's state. None means that it cannot tell."""
+
+    kv_used_tokens: int | None = None
+    gpu_adapters: list[int] | None = None  # least recently used first
+    host_adapters: list[int] | None = None  # likewise; includes those on the GPU
+
+
+class Logprob(Struct, array_like=True):
+    token: str
+    logprob: float
+    alternatives: list[tuple[str, float]] = []
+
+
+class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What is new in one answer."""
+
+    id: int
+    tokens: list[int]
+    text: str
+    finish: Finish | None = None
+    logprobs: list[Logprob] | None = None
+    stop: str | None = None  # the stop string that ended it
+    beams: "list[Delta] | None" = None  # beam search ends with one Delta: the best beam, holding the others
+
+    def absorb(self, later: "Delta") -> None:
+        self.tokens += later.tokens
+        self.text += later.text
+        if later.logprobs is not None:
+            self.logprobs = self.logprobs or []
+            self.logprobs += later.logprobs
+        self.finish, self.stop, self.beams = later.finish, later.stop, later.beams
+
+
+class Failure(Struct, array_like=True):
+    id: int
+    message: str
+    client_fault: bool = False
+
+
+class Hello(Struct, tag=True, kw_only=True):
+    pid: int
+    limits: Limits
+    end_ids: list[int]  # the model's own
+    adapters_seen: list[int]  # by this process, so that a restarted router can keep its lifetime budget
+    report: Report
+
+
+class Step(Struct, tag=True, omit_defaults=True):
+    """One turn of the engine's loop. Even an empty one shows progress."""
+
+    deltas: list[Delta] = []
+    failures: list[Failure] = []
+    report: Report | None = None  # sent when it changed
+
+
+class Heartbeat(Struct, tag=True):
+    """The process runs, whatever its engine does."""
+
+
+Event = Hello | Step | Heartbeat

@@ -1,0 +1,1 @@
+"""A model's files: where they are, its shape and its tokenizer."""

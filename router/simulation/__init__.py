@@ -1,0 +1,1 @@
+"""An engine's timing, without the engine."""

@@ -1,0 +1,17 @@
+"""How long an engine's step takes."""
+
+from router.config.schema import Count, Positive, Section
+
+
+class Timing(Section):
+    """The defaults are fitted to timings of Llama-3-8B's shapes in bf16 on one H100, with rank-32 adapters."""
+
+    step_s: float = 6.55e-3  # reading the weights
+    sequence_s: float = 8.5e-6  # for each sequence that decodes
+    context_token_s: float = 43e-9  # for each token in their KV cache
+    prefill_token_s: float = 26e-6
+    adapter_s: float = 53e-6  # for each distinct adapter in the batch
+    host_load_s: float = 3.1e-3  # an adapter, from host memory to the GPU
+    disk_load_s: float = 41e-3
+    step_tokens: Count = 8192  # the most prompt tokens in one step
+    speed: Positive = 1.0  # divides every time above

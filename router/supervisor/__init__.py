@@ -1,0 +1,1 @@
+"""GPU discovery, placement, process trees and restarts."""

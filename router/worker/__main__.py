@@ -1,0 +1,68 @@
+"""python -m router.worker SPEC_FILE SOCKET"""
+
+import asyncio
+import importlib
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from router.errors import SetupError
+from router.messages import Failure, Job, Sampling
+from router.model.shape import read_json
+from router.model.tokenizer import Tokenizer, load_tokenizer, named_tokens
+from router.plan import EngineSpec
+from router.worker.engines.base import Engine
+from router.worker.executor import Executor
+
+
+async def serve(spec: EngineSpec, socket_path: str) -> None:
+    asyncio.get_running_loop().set_exception_handler(_on_loop_error)
+    try:
+        tokenizer = load_tokenizer(spec.tokenizer)
+        if engine := importlib.import_module(f"router.worker.engines.{spec.engine}").load(spec, tokenizer):
+            await _try_out(engine)
+            await Executor(engine, tokenizer, _end_ids(spec, tokenizer)).serve(socket_path)
+    except Exception as error:
+        _die(error)
+
+
+async def _try_out(engine: Engine) -> None:
+    """Ready means that it makes tokens; and no client waits for a first compile."""
+    engine.start(Job(id=0, prompt=[0], sampling=Sampling(max_tokens=2, beam_width=min(engine.limits.beam_widths))))
+    while True:
+        for output in await engine.step():
+            if isinstance(output, Failure):
+                raise SetupError(f"the engine loaded, but failed a trial request: {output.message}")
+            if output.finished:
+                return
+
+
+def _end_ids(spec: EngineSpec, tokenizer: Tokenizer) -> list[int]:
+    ids = [tokenizer.special_ids.get(named_tokens(spec.tokenizer).get("eos_token", ""))]
+    for folder in (Path(spec.folder), Path(spec.tokenizer.folder)):
+        own = (read_json(folder / "config.json") | read_json(folder / "generation_config.json")).get("eos_token_id")
+        ids += own if isinstance(own, list) else [own]
+    return [token for token in dict.fromkeys(ids) if token is not None]
+
+
+def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if isinstance(context.get("protocol"), asyncio.Protocol) and "exception" in context:
+        _die(context["exception"])  # the engine failed on a command, so its state is unknown
+    loop.default_exception_handler(context)
+
+
+def _die(error: BaseException) -> NoReturn:
+    if isinstance(error, SetupError):
+        print(f"error: {error}", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+    sys.stderr.flush()
+    os._exit(1)  # an engine's threads and exit handlers can wait for ever
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=EngineSpec), sys.argv[2]))

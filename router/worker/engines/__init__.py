@@ -1,0 +1,1 @@
+"""What runs the model inside a worker. Engines take and give token ids."""

@@ -1,0 +1,140 @@
+"""An engine's timing with no weights. Tokens depend on the prompt, the adapter and the position, and nothing else."""
+
+import asyncio
+import hashlib
+import time
+from array import array
+from dataclasses import dataclass
+
+import msgspec
+
+from router.errors import SetupError
+from router.messages import Failure, Job, Limits, Report, Warm
+from router.model.tokenizer import Tokenizer
+from router.plan import EngineSpec
+from router.scheduling.prefixes import hash_blocks
+from router.scheduling.residency import Residency
+from router.simulation.batcher import Batcher, Work
+from router.simulation.timing import Timing
+from router.worker.engines.base import Tokens
+
+KV_CACHE_TOKENS = 400_000  # what an 8B model leaves of an H100
+_WORDS = 4096
+_MIXER = 0x9E3779B97F4A7C15
+
+
+def load(spec: EngineSpec, tokenizer: Tokenizer) -> "SimEngine":
+    try:
+        return SimEngine(spec, tokenizer, msgspec.convert(spec.engine_args, Timing))
+    except msgspec.ValidationError as error:
+        raise SetupError(f"engine_args: {error}; `sim` takes {', '.join(Timing.__struct_fields__)}") from error
+
+
+@dataclass(slots=True)
+class _Sequence:
+    job: Job
+    work: Work
+    seed: int
+    position: int
+    history: list[int]  # kept only where there are bad words
+
+
+class SimEngine:
+    def __init__(self, spec: EngineSpec, tokenizer: Tokenizer, timing: Timing) -> None:
+        slots, kv_cache_tokens = spec.slots, spec.kv_cache_tokens or KV_CACHE_TOKENS
+        adapters = Residency(slots.gpu if slots else 0, slots.host if slots else 0)
+        max_seq_len = min(spec.max_seq_len, kv_cache_tokens)
+        self.limits = Limits(
+            max_batch_size=spec.max_batch_size,
+            max_seq_len=max_seq_len,
+            max_prompt_tokens=max_seq_len - 1,
+            vocab_size=spec.shape.vocab,
+            kv_cache_tokens=kv_cache_tokens,
+            prefix_cache=True,
+            gpu_slots=adapters.gpu_slots,
+            host_slots=adapters.host_slots,
+            adapter_lifetime=slots.lifetime if slots else None,
+            refused=dict.fromkeys(("guide", "logit_bias"), "the sim engine has no model to steer"),
+        )
+        self._batcher = Batcher(timing, spec.max_batch_size, kv_cache_tokens, adapters)
+        self._words = _printable_tokens(tokenizer)
+        self._sequences: dict[int, _Sequence] = {}
+        self._adapters_seen: set[str] = set()
+        self._work_came = asyncio.Event()
+        self._due = 0.0
+
+    def start(self, job: Job) -> None:
+        adapter = str(job.adapter.id) if job.adapter else ""
+        self._leak(adapter)
+        done, sampling = len(job.generated), job.sampling
+        blocks = hash_blocks(job.prompt, (adapter, job.cache_salt))
+        kv_tokens = len(job.prompt) + sampling.max_tokens
+        work = Work(job.id, len(job.prompt) + done, sampling.max_tokens - done, kv_tokens, adapter, blocks)
+        digest = hashlib.blake2b(array("I", job.prompt), digest_size=8, key=adapter.encode()).digest()
+        history = job.prompt + job.generated if sampling.bad_ids else []
+        self._sequences[job.id] = _Sequence(job, work, int.from_bytes(digest, "little"), done, history)
+        self._batcher.add(work)
+        self._work_came.set()
+
+    def cancel(self, job_id: int) -> None:
+        if sequence := self._sequences.pop(job_id, None):
+            self._batcher.remove(sequence.work)
+
+    def warm(self, command: Warm) -> None:
+        adapter, adapters = str(command.adapter.id), self._batcher.adapters
+        (adapters.pinned.add if command.pin else adapters.pinned.discard)(adapter)
+        if self.limits.adapter_lifetime is None:  # an engine that leaks cannot load ahead either
+            adapters.warm(adapter)
+            self._work_came.set()
+
+    async def step(self) -> list[Tokens | Failure]:
+        if not self._batcher.busy:
+            self._work_came.clear()
+            await self._work_came.wait()
+            if not self._batcher.busy:
+                return []
+            self._due = time.monotonic()
+        # Counting from when the last step was due keeps late wake-ups from adding up.
+        self._due = max(self._due, time.monotonic() - 0.02) + self._batcher.start_step()
+        await asyncio.sleep(self._due - time.monotonic())
+        _, last = self._batcher.finish_step()
+        outputs = [self._next(self._sequences[work.id], False) for work in self._batcher.decoding]
+        return [*outputs, *(self._next(self._sequences.pop(work.id), True) for work in last)]
+
+    def report(self) -> Report:
+        adapters = self._batcher.adapters
+        gpu, host = [int(key) for key in adapters.gpu], [int(key) for key in adapters.host]
+        return Report(kv_used_tokens=self._batcher.kv_used_tokens, gpu_adapters=gpu, host_adapters=host)
+
+    def _leak(self, adapter: str) -> None:
+        """TensorRT-LLM 1.2 keeps GPU memory for every adapter that it has seen."""
+        if adapter and (lifetime := self.limits.adapter_lifetime):
+            self._adapters_seen.add(adapter)
+            if len(self._adapters_seen) > lifetime:
+                raise MemoryError(f"simulated GPU out of memory after {lifetime} distinct adapters")
+
+    def _next(self, sequence: _Sequence, finished: bool) -> Tokens:
+        sampling, words = sequence.job.sampling, self._words
+        index = ((sequence.seed + sequence.position) * _MIXER >> 48) % len(words)
+        sequence.position += 1
+        token = words[index]
+        if sampling.bad_ids:
+            history = sequence.history
+            banned = {ids[-1] for ids in sampling.bad_ids if history[len(history) - len(ids) + 1 :] == ids[:-1]}
+            token = next((word for word in words[index:] + words[:index] if word not in banned), token)
+            history.append(token)
+        tokens = Tokens(sequence.job.id, [token], finished)
+        if sampling.logprobs is not None:  # it is certain of each token
+            tokens.logprobs, tokens.alternatives = [0.0], [{token: 0.0} if sampling.logprobs else {}]
+        return tokens
+
+
+def _printable_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Tokens that each give text of their own, so that a client can count them."""
+    special = set(tokenizer.special_ids.values())
+    texts = ((token, tokenizer.decode([token], True)) for token in range(min(tokenizer.size, _WORDS)))
+    return [
+        token
+        for token, text in texts
+        if token not in special and text.strip() and text.isascii() and text.isprintable()
+    ]
