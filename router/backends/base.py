@@ -1,0 +1,49 @@
+"""The one interface between dispatch and a worker of any kind."""
+
+from typing import Any, Protocol
+
+from router.errors import RequestError
+from router.messages import Hello, Report
+from router.request import Request
+
+
+class Attempt(Protocol):
+    """A request on one worker. `finish` and `lost` each end it; after that, or a cancel, nothing more is called."""
+
+    id: int
+    request: Request
+
+    def output(self, item: Any, tokens: int) -> None:
+        """Pass `item` to the API; None only counts the tokens."""
+
+    def finish(self, error: RequestError | None = None) -> None:
+        """The worker answered, if only with a refusal."""
+
+    def lost(self, reason: str, suspect: bool = True) -> None:
+        """The worker failed, so the request may go to another. It is no suspect if it cannot have been the cause."""
+
+
+class Watcher(Protocol):
+    """Told how the worker is."""
+
+    def up(self, hello: Hello | None = None) -> None:
+        """It takes requests. Only our own workers have a Hello."""
+
+    def down(self, reason: str, suspects: bool = True) -> None:
+        """It is dead or hung. All its attempts are cancelled and lost, and if the supervisor runs it, it is replaced."""
+
+    def pause(self, reason: str) -> None:
+        """It takes no new requests until the next `up`, but may finish those that it has."""
+
+    def report(self, report: Report) -> None: ...
+
+
+class Backend(Protocol):
+    async def run(self) -> None:
+        """Connect, and keep the watcher informed, until cancelled."""
+
+    def start(self, attempt: Attempt) -> None:
+        """Never calls the attempt before it returns."""
+
+    def cancel(self, attempt: Attempt) -> None:
+        """Stop the work on the worker, and forget the attempt."""
