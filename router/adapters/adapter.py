@@ -1,8 +1,13 @@
 """One version of an adapter, as the rest of the router sees it."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
 
 from router.messages import Weights
+
+Source = Literal["folder", "hub", "added", "inline"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,3 +15,17 @@ class Adapter:
     name: str  # for people: its name, or `task-7` for inline weights
     key: str  # what the scheduler tells versions apart by
     weights: Weights | None = None  # None: it lives on existing servers, and we know only its name
+    is_peft: bool = True  # False: Triton's tensors and no base model to split them by, so only Triton can run it
+
+
+class AdapterInfo(Struct, kw_only=True):
+    """A line of `adapters list`. An adapter has no version, rank or size until it is first used."""
+
+    name: str
+    source: Source
+    origin: str = ""  # the folder or hub name that it came from
+    tenant: str | None = None  # of inline weights
+    version: str | None = None
+    rank: int | None = None
+    bytes: int | None = None
+    error: str | None = None
