@@ -23,7 +23,7 @@ class AdapterInfo(Struct, kw_only=True):
 
     name: str
     source: Source
-    origin: str = ""  # the folder or hub name that it came from
+    origin: str = ""  # what `adapters.hub` or `adapters add` gave as its source
     tenant: str | None = None  # of inline weights
     version: str | None = None
     rank: int | None = None

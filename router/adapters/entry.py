@@ -1,12 +1,14 @@
 """What the catalogue knows of one name or task id."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from router.adapters.adapter import AdapterInfo, Source
-from router.adapters.folders import Stamp, settle_s
-from router.adapters.snapshots import Version
+from router.adapters.adapter import Adapter, AdapterInfo, Source
+from router.adapters.snapshots import Fill, Snapshots, Version
 from router.adapters.store import Key
+from router.errors import Code, RequestError, quote
 
 
 @dataclass(slots=True, eq=False)
@@ -15,30 +17,35 @@ class Entry:
     source: Source
     folder: Path  # what its snapshots are made from
     origin: str = ""
-    version: Version | None = None  # the latest that was good; its snapshot may have been deleted for room
+    version: Version | None = None  # its snapshot may since have been deleted for room
     error: str | None = None
-
-    # Of those kept in the store
-    size: int = 0
+    size: int = 0  # of what the store keeps for it
     used_s: float = 0
 
-    # Of those in `adapters.dir`
-    read: Stamp | None = None  # the files that `version` came from, or else `error`
-    seen: Stamp | None = None  # the files at the last look
-    seen_s: float = 0  # since when they have been like that
+    async def load(self, snapshots: Snapshots, fill: Fill) -> Adapter:
+        """Makes its snapshot, which comes back held."""
+        try:
+            version = await snapshots.take(label(self.key), fill)
+        except RequestError as error:
+            if error.code is Code.INVALID_ARGUMENT:
+                self.become(snapshots, None, error.message)
+            raise
+        self.become(snapshots, version)
+        return version.adapter
 
-    def is_due(self, files: Stamp, now_s: float) -> bool:
-        """Notes how its folder looks now, and says whether it has changed and come to rest."""
-        if files != self.seen:
-            self.seen, self.seen_s = files, now_s
-        return self.read is not None and files != self.read and now_s - self.seen_s >= settle_s(self.read, files)
+    def become(self, snapshots: Snapshots, version: Version | None, error: str | None = None) -> None:
+        if version:
+            snapshots.own(version.adapter.key)
+        if self.version:
+            snapshots.disown(self.version.adapter.key)
+        self.version, self.error = version, error
 
     def info(self) -> AdapterInfo:
         version = self.version
         return AdapterInfo(
             name=label(self.key),
             source=self.source,
-            origin=str(self.folder) if self.source == "folder" else self.origin,
+            origin=self.origin,
             tenant=None if isinstance(self.key, str) else self.key[0],
             version=version.adapter.key if version else None,
             rank=version.rank if version else None,
@@ -49,3 +56,12 @@ class Entry:
 
 def label(key: Key) -> str:
     return key if isinstance(key, str) else f"task-{key[1]}"
+
+
+@contextmanager
+def about(key: Key) -> Iterator[None]:
+    """Names the adapter in errors."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(error.code, f"adapter {quote(label(key))} cannot be used: {error}") from error

@@ -12,6 +12,10 @@ from router.errors import Code, RequestError, invalid
 SETTLE_S = 0.5  # files must have been still for this long before they are read
 LONE_SETTLE_S = 5.0  # the same, when one of weights and config changed and the other may yet follow
 MAX_CONFIG_BYTES = 2**20
+NO_PICKLE = (
+    "A .bin file is a pickle, which could run code when loaded; "
+    "save the adapter again with `save_pretrained(folder, safe_serialization=True)`"
+)
 
 
 class Layout(NamedTuple):
@@ -89,10 +93,7 @@ def copy(folder: Path, target: Path, limit_bytes: int, root: Path | None = None,
     before = stamp(folder) if expected is None else expected
     layout = layout_of(before)
     if layout.weights not in before and os.path.lexists(folder / "adapter_model.bin"):
-        raise invalid(
-            "it has only adapter_model.bin, a pickle, which could run code when loaded. "
-            "Save it again with `save_pretrained(folder, safe_serialization=True)`"
-        )
+        raise invalid(f"it has only adapter_model.bin. {NO_PICKLE}")
     for name, limit in ((layout.config, MAX_CONFIG_BYTES), (layout.weights, limit_bytes)):
         path = _resolve(folder / name, root)
         try:

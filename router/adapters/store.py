@@ -34,7 +34,7 @@ class Record(msgspec.Struct):
     origin: str = ""
 
 
-class Kept(NamedTuple):
+class Stored(NamedTuple):
     record: Record
     folder: Path
     size: int
@@ -102,13 +102,13 @@ class Store:
         folders = [folder for folder in (self.folder / "kept").iterdir() if folder.name.isdecimal()]
         return sorted(folders, key=lambda folder: int(folder.name))
 
-    def read(self) -> list[Kept]:
+    def read(self) -> list[Stored]:
         self.claim()
-        found: dict[Key, Kept] = {}
+        found: dict[Key, Stored] = {}
         for folder in self._kept():
             try:
                 record = msgspec.json.decode((folder / RECORD).read_bytes(), type=Record)
-                kept = Kept(record, folder, size_of(folder), (folder / RECORD).stat().st_mtime)
+                kept = Stored(record, folder, size_of(folder), (folder / RECORD).stat().st_mtime)
             except (OSError, msgspec.DecodeError) as error:
                 log.warning("skipping the stored adapter %s: %s", folder, error)
                 continue

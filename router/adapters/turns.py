@@ -14,7 +14,7 @@ class Turns:
         self._last: dict[Key, asyncio.Task[Any]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def __contains__(self, key: Key) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._last
 
     def start(self, key: Key, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
