@@ -29,9 +29,11 @@ class Group:
         self.rank = _launched_rank(self.size)
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_RANK=str(self.rank))
+        if spec.gpu_memory_bytes is None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # transformers shards a model onto any GPU that it sees
         # Beside the worker's socket, in a private folder. The launcher's pid tells this group from earlier ones.
         self._meeting = Path(f"{sys.argv[-1]}.ranks-{os.getppid()}").absolute()
-        store = dist.FileStore(str(self._meeting), self.size)
+        store = dist.FileStore(str(self._meeting), self.size)  # type: ignore[attr-defined]
         backend = "gloo" if spec.gpu_memory_bytes is None else "nccl"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
         self._control: Any = dist.new_group(backend="gloo", timeout=_NEVER)  # gloo sleeps where NCCL would spin

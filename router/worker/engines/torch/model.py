@@ -1,6 +1,5 @@
 """A transformers model on its device, checked to give its own answers when run a token to a row."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -79,7 +78,6 @@ class Model:
 
 def _claim_device(spec: EngineSpec, rank: int) -> torch.device:
     if spec.gpu_memory_bytes is None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # transformers shards a model onto any GPU that it sees
         return torch.device("cpu")
     if rank >= torch.cuda.device_count():
         raise SetupError(
