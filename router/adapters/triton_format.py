@@ -126,16 +126,15 @@ def tensors(folder: Path) -> tuple[Array, Array]:
     if (folder / TRITON.weights).exists():
         return load(folder)
     options, half = peft_format.read_options(folder), Base(None, None, [], half=True)
-    rows, config = [], []
-    for path, a, b in peft_format.read_pairs(folder, options, half):
+    # Reading twice lets each row go straight to its place; rows held meanwhile would stay in the allocator's heap.
+    widths = [a.size + b.size for _, a, b in peft_format.read_pairs(folder, options, half)]
+    weights, config = np.zeros((len(widths), max(widths)), "f2"), []
+    for row, (path, a, b) in zip(weights, peft_format.read_pairs(folder, options, half), strict=True):
         layer, module = place(path)
         if module not in IDS or (IDS[module], layer, options.r) in config:
             raise invalid(f"lora module {module} not enabled for this model: Triton has no id for {path}")
-        row = np.concatenate([a.astype("f4").ravel(), b.astype("f4").ravel() * options.scale])
-        half.check_values(row, path)
-        rows.append(row.astype("f2"))
+        values = np.concatenate([a.astype("f4").ravel(), b.astype("f4").ravel() * options.scale])
+        half.check_values(values, path)
+        row[: len(values)] = values
         config.append((IDS[module], layer, options.r))
-    weights = np.zeros((len(rows), max(map(len, rows))), "f2")
-    for padded, row in zip(weights, rows, strict=True):
-        padded[: len(row)] = row
     return weights, np.array(config, np.int32)
