@@ -1,20 +1,56 @@
-"""What every engine must do, tested through a real worker process."""
+"""What every engine must do, tested through a real worker process.
+
+TRTLLM_TEST_MODEL adds the real TensorRT-LLM, on that checkpoint or built engine (docs/tensorrt-llm.md).
+"""
 
 import asyncio
+import json
+import os
+import re
+from pathlib import Path
 
+import msgspec
 import pytest
 
-from router.messages import Cancel, Weights
-from router.model.tokenizer import find_tokenizer, load_tokenizer
+from router.messages import Cancel, Guide, Weights
+from router.model.tokenizer import find_tokenizer, load_tokenizer, named_tokens
 from tests.support.files import write_adapter
+from tests.support.trtllm import FLAVOURS, standin_env, standin_spec
 from tests.support.worker import connect, engine_spec, worker_process
 
 PROMPT = [21518, 1380, 314]
+REAL_MODEL = os.environ.get("TRTLLM_TEST_MODEL")
+ENGINES = ["sim", "torch", *(f"trtllm-{flavour}" for flavour in FLAVOURS), *(["trtllm-real"] if REAL_MODEL else [])]
 
 
-@pytest.fixture(scope="module", params=["sim", "torch"])
-def process(request, tiny_model):
-    with worker_process(engine_spec(request.param, tiny_model)) as process:
+@pytest.fixture(scope="module", params=ENGINES)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def spec(engine, request, tmp_path_factory):
+    if engine == "trtllm-real":
+        words = find_tokenizer(Path(os.environ.get("TRTLLM_TEST_TOKENIZER", REAL_MODEL)), False)
+        spec = engine_spec("trtllm", REAL_MODEL, tokenizer=words, kv_cache_tokens=16384)
+    elif engine.startswith("trtllm"):
+        model, scratch = request.getfixturevalue("tiny_model"), tmp_path_factory.mktemp("engine")
+        spec = standin_spec(engine.removeprefix("trtllm-"), model, scratch, {"max_beam_width": 3})
+    else:
+        spec = engine_spec(engine, request.getfixturevalue("tiny_model"))
+    if build := spec.shape.build:
+        spec.engine_args, spec.max_beam_width = {"gather_generation_logits": True}, build.max_beam_width
+    return spec
+
+
+def start(engine, spec):
+    flavour = engine.removeprefix("trtllm-")
+    return worker_process(spec, standin_env(flavour) if flavour in FLAVOURS else None)
+
+
+@pytest.fixture(scope="module")
+def process(engine, spec):
+    with start(engine, spec) as process:
         yield process
 
 
@@ -24,10 +60,26 @@ async def worker(process):
         yield connection
 
 
+@pytest.fixture
+async def beam_worker(engine, spec, worker):
+    """TensorRT-LLM's PyTorch backend serves one width only, so its beams need a worker of their own."""
+    if spec.engine == "trtllm" and not spec.shape.build:
+        with start(engine, msgspec.structs.replace(spec, max_beam_width=3)) as process:
+            async with connect(process) as connection:
+                yield connection
+    else:
+        yield worker
+
+
 @pytest.fixture(scope="module")
-def adapters(tiny_model, tmp_path_factory):
+def end_id(spec):
+    return load_tokenizer(spec.tokenizer).special_ids[named_tokens(spec.tokenizer)["eos_token"]]
+
+
+@pytest.fixture(scope="module")
+def adapters(spec, tmp_path_factory):
     root = tmp_path_factory.mktemp("adapters")
-    return [Weights(n, str(write_adapter(root / str(n), tiny_model, n, rank=3 + n))) for n in range(1, 7)]
+    return [Weights(n, str(write_adapter(root / str(n), spec.folder, n, rank=3 + n))) for n in range(1, 7)]
 
 
 def needs(worker, feature):
@@ -35,10 +87,10 @@ def needs(worker, feature):
         pytest.skip(f"refused: {worker.limits.refused[feature]}")
 
 
-async def test_greedy_answer_has_its_length_and_its_text(worker, tiny_model):
+async def test_greedy_answer_has_its_length_and_its_text(worker, spec):
     answer = await worker.generate(PROMPT, max_tokens=12)
     assert (len(answer.tokens), answer.finish) == (12, "length")
-    decode = load_tokenizer(find_tokenizer(tiny_model, False)).decode
+    decode = load_tokenizer(spec.tokenizer).decode
     assert decode(PROMPT, True) + answer.text == decode(PROMPT + answer.tokens, True)
     assert (await worker.generate(PROMPT, max_tokens=12)).tokens == answer.tokens
     assert (await worker.generate([*PROMPT, 253], max_tokens=12)).tokens != answer.tokens
@@ -77,9 +129,64 @@ async def test_a_seed_repeats_its_answer_in_any_batch(worker):
 
 async def test_each_token_has_its_log_probability(worker):
     needs(worker, "logprobs")
-    answer = await worker.generate(PROMPT, max_tokens=5, logprobs=1)
+    wanted = min(1, worker.limits.max_logprobs)
+    answer = await worker.generate(PROMPT, max_tokens=5, logprobs=wanted)
     assert len(answer.logprobs) == 5
-    assert all(p.logprob <= 0 and p.alternatives == [(p.token, pytest.approx(p.logprob))] for p in answer.logprobs)
+    for p in answer.logprobs:
+        assert p.logprob <= 0
+        assert p.alternatives == wanted * [(p.token, pytest.approx(p.logprob))]
+
+
+async def test_the_models_own_end_token_is_ordinary_unless_listed(worker, end_id):
+    needs(worker, "logit_bias")
+    job = {"max_tokens": 4, "logit_bias": {end_id: 100.0}}
+    for end_ids in ([], [end_id + 1]):
+        assert (await worker.generate(PROMPT, end_ids=end_ids, **job)).tokens == 4 * [end_id]
+    assert (await worker.generate(PROMPT, end_ids=[end_id + 1, end_id], **job)).tokens == []
+
+
+@pytest.mark.parametrize("penalty", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
+async def test_a_penalty_ends_repetition_and_survives_a_resume(worker, engine, penalty):
+    needs(worker, penalty)
+    if engine == "sim":
+        pytest.skip("it has no scores to penalise")
+    plain = (await worker.generate(PROMPT, max_tokens=1)).tokens[0]
+    job = {"max_tokens": 8, "logit_bias": {plain: 30.0}}
+    assert (await worker.generate(PROMPT, **job)).tokens == 8 * [plain]
+    job[penalty] = 100.0
+    tokens = (await worker.generate(PROMPT, **job)).tokens
+    assert tokens[0] == plain not in tokens[1:]
+    assert (await worker.generate(PROMPT, generated=tokens[:3], **job)).tokens == tokens[3:]
+    in_prompt = (await worker.generate([plain, *PROMPT], **job)).tokens[0] == plain
+    assert in_prompt == (penalty != "repetition_penalty")
+
+
+async def test_a_guide_shapes_the_answer(worker, end_id):
+    needs(worker, "guide")
+    job = {"max_tokens": 60, "end_ids": [end_id]}
+    answer = await worker.generate(PROMPT, guide=Guide("regex", "[0-9]{3}-[a-c]{2}"), **job)
+    assert re.fullmatch("[0-9]{3}-[a-c]{2}", answer.text)
+    assert answer.finish == "stop"
+    schema = {"type": "object", "properties": {"size": {"enum": ["S", "L"]}}, "required": ["size"]}
+    answer = await worker.generate(PROMPT, guide=Guide("json_schema", json.dumps(schema)), **job)
+    assert json.loads(answer.text)["size"] in ("S", "L")
+
+
+async def test_a_bad_guide_fails_only_its_own_job(worker):
+    needs(worker, "guide")
+    bad = worker.generate(PROMPT, guide=Guide("regex", "(a"), max_tokens=4)
+    other, failure = await asyncio.gather(worker.generate(PROMPT, max_tokens=30), bad)
+    assert failure.client_fault
+    assert len(other.tokens) == 30
+
+
+async def test_beam_search_gives_each_beam_once(beam_worker):
+    if 3 not in beam_worker.limits.beam_widths:
+        pytest.skip(f"its beam widths are {beam_worker.limits.beam_widths}")
+    best = await beam_worker.generate(PROMPT, max_tokens=6, beam_width=3)
+    beams = [best, *best.beams]
+    assert [(len(beam.tokens), beam.finish) for beam in beams] == 3 * [(6, "length")]
+    assert len({beam.text for beam in beams}) == 3
 
 
 async def test_more_adapters_than_slots_each_give_their_own_answer(worker, adapters):

@@ -1,0 +1,21 @@
+"""TensorRT-LLM through its LLM API. docs/tensorrt-llm.md lists the library's traps, and what is done about each."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from router.model.tokenizer import Tokenizer
+from router.plan import EngineSpec
+from router.worker.engines.trtllm import library
+from router.worker.engines.trtllm.engine import TrtllmEngine
+from router.worker.engines.trtllm.setup import Setup
+
+
+def load(spec: EngineSpec, tokenizer: Tokenizer) -> TrtllmEngine | None:
+    setup = Setup(spec, library.installed_version())
+    rank = library.own_rank(spec.ranks)
+    # The library's blocking calls behave differently on a thread whose event loop is running.
+    with ThreadPoolExecutor(1) as thread:
+        if rank > 0:
+            return thread.submit(library.follow_rank_0).result()
+        llm = thread.submit(library.construct, setup).result()
+        kv_cache_tokens = thread.submit(library.measure_kv_cache, llm, setup).result()
+    return TrtllmEngine(llm, setup, setup.limits(kv_cache_tokens))

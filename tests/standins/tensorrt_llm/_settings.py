@@ -1,0 +1,14 @@
+import os
+
+
+def _setting(name, default):
+    return type(default)(os.environ.get(f"TRTLLM_STANDIN_{name}", default))
+
+
+VERSION = _setting("VERSION", "1.2.1")
+OLD = VERSION.startswith("1.2")
+STEP_S = _setting("STEP_S", 0.002)
+FREE_TOKENS = _setting("FREE_TOKENS", 400_000)  # the GPU's free memory, as KV cache
+LIFETIME = _setting("LIFETIME", 1000)  # distinct adapters that 1.2 can leak before the GPU is full
+POISON = _setting("POISON", -1)  # a prompt with this token fails the forward pass
+RECORD = _setting("RECORD", "")  # a folder where each rank writes what it was given
