@@ -15,7 +15,7 @@ class Slots(Struct, kw_only=True):
     gpu: int
     host: int  # at least `gpu`
     max_rank: int
-    modules: list[str]  # PEFT's names, such as q_proj
+    modules: list[str]  # PEFT's names, such as q_proj; empty means any linear module
     lifetime: int | None = None  # distinct adapters that there is memory for, where an engine never frees one
 
 
@@ -43,6 +43,32 @@ class EngineSpec(Struct, kw_only=True):
         return self.tensor_parallel * self.pipeline_parallel
 
 
+class Gpu(Struct, kw_only=True):
+    """A whole GPU, or one MIG device of it."""
+
+    index: int  # as nvidia-smi numbers it; a MIG device has its GPU's number
+    uuid: str
+    name: str = ""
+    mig: int | None = None  # which of its GPU's MIG devices it is
+    total_bytes: int = 0
+    free_bytes: int = 0  # what our own running workers hold counts as free
+    nvlink: list[int] = []  # the GPUs that it reaches over NVLink
+    distance: dict[int, int] = {}  # to each GPU over PCIe, on NVML's scale: greatest across NUMA nodes
+
+    @property
+    def label(self) -> str:
+        return str(self.index) if self.mig is None else f"{self.index}:{self.mig}"
+
+
+class Memory(Struct, kw_only=True):
+    """What a worker is expected to take on each of its GPUs."""
+
+    weights_bytes: int
+    runtime_bytes: int  # the CUDA context, buffers and activations
+    adapters_bytes: int  # the slots, and the reserve for `Slots.lifetime`
+    kv_cache_bytes: int
+
+
 class WorkerPlan(Struct, kw_only=True):
     """One of three: our own worker (`spec`), a server that we start (`command`), or an existing one (`url`)."""
 
@@ -52,6 +78,8 @@ class WorkerPlan(Struct, kw_only=True):
     url: str | None = None
     gpus: list[int] = []  # as nvidia-smi numbers them
     visible_devices: str = ""  # its CUDA_VISIBLE_DEVICES
+    nvlink: bool = False  # it has several GPUs, and NVLink joins every pair
+    memory: Memory | None = None  # only for our own workers that load weights on a GPU
 
 
 class ModelPlan(Struct, kw_only=True):
@@ -59,6 +87,7 @@ class ModelPlan(Struct, kw_only=True):
     settings: Model
     engine: EngineName
     workers: list[WorkerPlan]
+    notes: list[str] = []  # for the user
 
     @property
     def spec(self) -> EngineSpec | None:
@@ -69,3 +98,5 @@ class ModelPlan(Struct, kw_only=True):
 class Plan(Struct, kw_only=True):
     config: Config
     models: list[ModelPlan]
+    gpus: list[Gpu] = []  # the visible ones
+    notes: list[str] = []  # for the user

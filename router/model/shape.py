@@ -34,6 +34,8 @@ class Shape(Struct, kw_only=True):
     max_seq_len: int
     dtype: str
     build: Build | None = None
+    model_type: str = ""  # transformers' name for the architecture
+    has_code: bool = False  # the checkpoint brings Python code for its architecture
 
     def linears(self) -> dict[str, tuple[int, int]]:
         """The inputs and outputs of each linear module in a Llama-style layer, by PEFT's names."""
@@ -95,6 +97,8 @@ def read_shape(folder: Path) -> Shape:
         max_seq_len=(built and config["build_config"].get("max_seq_len")) or positions,
         dtype=model.get("dtype") or model.get("torch_dtype") or "float32",
         build=_read_build(config) if built else None,
+        model_type=config.get("model_type") or "",
+        has_code="auto_map" in config,
     )
 
 

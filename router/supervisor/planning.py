@@ -1,52 +1,172 @@
-"""Settles every default in the config."""
+"""Settles every default in the config: the engine, each worker's GPUs, and its memory."""
 
 import os
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
 
-from router.config.schema import SERVER_ENGINES, Adapters, Config, Model
-from router.model.files import fetch
-from router.model.shape import read_shape
-from router.model.tokenizer import find_tokenizer
-from router.plan import EngineSpec, ModelPlan, Plan, Slots, WorkerPlan
+from msgspec.structs import replace
+
+from router.config.schema import SERVER_ENGINES, Config, Model
+from router.errors import SetupError
+from router.plan import EngineSpec, Gpu, ModelPlan, Plan, WorkerPlan
+from router.supervisor.budgets import Budgets, count_own_as_free, devices
+from router.supervisor.gpus import find_gpus
+from router.supervisor.installed import find_installed
+from router.supervisor.memory import Planner, adapter_notes
+from router.supervisor.placement import Demand, Group, has_nvlink, labels, place
+from router.supervisor.specs import make_spec
 
 
-def make_plan(config: Config) -> Plan:
-    return Plan(config=config, models=[_plan_model(name, settings) for name, settings in config.models.items()])
+@dataclass
+class _Draft:
+    plan: ModelPlan
+    demand: Demand
+    spec: EngineSpec | None  # None for a `command`
+    old: ModelPlan | None  # the running model, if its workers can stay
+    fresh: list[tuple[WorkerPlan, Group]]  # the workers that do not run yet
 
 
-def _plan_model(name: str, settings: Model) -> ModelPlan:
-    engine, replicas = settings.engine or "torch", settings.replicas or 2
-    if settings.urls:
-        workers = [WorkerPlan(id=f"{name}-{n}", url=url) for n, url in enumerate(settings.urls)]
-    elif engine in SERVER_ENGINES:
-        command = shlex.split(settings.command) if isinstance(settings.command, str) else settings.command
-        workers = [WorkerPlan(id=f"{name}-{n}", command=command) for n in range(replicas)]
+def make_plan(config: Config, running: Plan | None = None) -> Plan:
+    """With `running`, workers whose settings have not changed stay exactly as they are."""
+    wants_gpus = any(not model.urls and model.gpus != [] for model in config.models.values())
+    gpus = find_gpus() if wants_gpus else []
+    if running:
+        count_own_as_free(gpus, running)
+    models, drafts = [], []
+    for name, settings in config.models.items():
+        old = _unchanged(running, name, settings)
+        with _about(name):
+            if settings.urls:
+                models.append(_plan_urls(name, settings, old))
+            else:
+                drafts.append(_draft(name, settings, old, gpus))
+                models.append(drafts[-1].plan)
+    place([draft.demand for draft in drafts], gpus)
+    for draft in drafts:
+        _make_workers(draft)
+    budgets = Budgets(models, gpus)
+    for draft in drafts:
+        with _about(draft.plan.name):
+            _give_specs(draft, drafts, budgets)
+    return Plan(config=config, models=models, gpus=gpus, notes=_idle_notes(models, gpus))
+
+
+@contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"models.{name}: {error}") from error
+
+
+def _unchanged(running: Plan | None, name: str, settings: Model) -> ModelPlan | None:
+    def essence(model: Model) -> tuple[Model, bool]:
+        return replace(model, replicas=None, urls=[], aliases=[], policy="cost"), bool(model.urls)
+
+    models = running.models if running else []
+    return next((old for old in models if old.name == name and essence(old.settings) == essence(settings)), None)
+
+
+def _new_ids(name: str, old: ModelPlan | None) -> Iterator[str]:
+    """Never the id of a running worker, which may still be draining."""
+    taken = {worker.id for worker in old.workers} if old else set()
+    return (worker_id for n in count() if (worker_id := f"{name}-{n}") not in taken)
+
+
+def _plan_urls(name: str, settings: Model, old: ModelPlan | None) -> ModelPlan:
+    if not settings.engine or settings.engine not in SERVER_ENGINES:
+        raise SetupError("`urls` needs `engine: openai` or `engine: triton`")
+    known, ids = {worker.url: worker for worker in old.workers} if old else {}, _new_ids(name, old)
+    workers = [known.pop(url) if url in known else WorkerPlan(id=next(ids), url=url) for url in settings.urls]
+    return ModelPlan(name=name, settings=settings, engine=settings.engine, workers=workers)
+
+
+def _draft(name: str, settings: Model, old: ModelPlan | None, gpus: list[Gpu]) -> _Draft:
+    if "CUDA_VISIBLE_DEVICES" in settings.env:
+        raise SetupError("CUDA_VISIBLE_DEVICES in `env` would put every worker on the same GPUs; use `gpus`")
+    if settings.engine in SERVER_ENGINES and not settings.command:
+        raise SetupError(f"`engine: {settings.engine}` needs `urls` or `command`")
+    if old:
+        spec = old.spec
     else:
-        assert settings.model
-        trust = settings.trust_remote_code
-        folder = fetch(settings.model, "model", weights=engine != "sim", code=trust)
-        tokenizer = fetch(settings.tokenizer, "tokenizer", weights=False, code=trust) if settings.tokenizer else folder
-        shape, adapters = read_shape(folder), settings.adapters or Adapters()
-        gpu_slots = adapters.gpu_slots or 8
-        spec = EngineSpec(
-            engine=engine,
-            folder=str(folder),
-            shape=shape,
-            tokenizer=find_tokenizer(tokenizer, trust),
-            dtype=settings.dtype,
-            max_batch_size=settings.max_batch_size or 256,
-            max_seq_len=settings.max_seq_len or shape.max_seq_len,
-            kv_cache_tokens=settings.kv_cache_tokens,
-            tensor_parallel=settings.tensor_parallel or 1,
-            threads=max(1, (os.cpu_count() or 1) // replicas),
-            slots=Slots(
-                gpu=gpu_slots,
-                host=adapters.host_slots or 4 * gpu_slots,
-                max_rank=adapters.max_rank or 64,
-                modules=adapters.modules or list(shape.linears()),
-                lifetime=adapters.lifetime,
-            ),
-            engine_args=settings.engine_args,
-        )
-        workers = [WorkerPlan(id=f"{name}-{n}", spec=spec) for n in range(replicas)]
-    return ModelPlan(name=name, settings=settings, engine=engine, workers=workers)
+        spec = None if settings.command else make_spec(settings, on_gpu=bool(gpus) and settings.gpus != [])
+    ranks = spec.ranks if spec else (settings.tensor_parallel or 1) * (settings.pipeline_parallel or 1)
+    held = [devices(worker, gpus) for worker in old.workers] if old else []
+    demand = Demand(name, settings, ranks, [group for group in held if len(group) == ranks])
+    engine = spec.engine if spec else settings.engine or "openai"
+    plan = ModelPlan(name=name, settings=settings, engine=engine, workers=[], notes=list(old.notes) if old else [])
+    return _Draft(plan, demand, spec, old, [])
+
+
+def _make_workers(draft: _Draft) -> None:
+    plan, command = draft.plan, draft.plan.settings.command
+    staying, ids = list(draft.old.workers) if draft.old else [], _new_ids(plan.name, draft.old)
+    try:
+        words = shlex.split(command) if isinstance(command, str) else command
+    except ValueError as error:
+        raise draft.demand.refuse(f"`command` cannot be split into words: {error}") from error
+    for group in draft.demand.groups:
+        # UUIDs, because CUDA may number the GPUs differently from nvidia-smi.
+        visible = ",".join(gpu.uuid for gpu in group)
+        if worker := next((worker for worker in staying if worker.visible_devices == visible), None):
+            staying.remove(worker)
+        else:
+            numbers, nvlink = [gpu.index for gpu in group], has_nvlink(group)
+            worker = WorkerPlan(id=next(ids), command=words, gpus=numbers, visible_devices=visible, nvlink=nvlink)
+            draft.fresh.append((worker, group))
+        plan.workers.append(worker)
+
+
+def _give_specs(draft: _Draft, drafts: list[_Draft], budgets: Budgets) -> None:
+    plan, spec = draft.plan, draft.spec
+    notes = plan.notes + draft.demand.notes
+    if spec and draft.fresh:
+        own = [(other.spec.ranks, worker) for other in drafts if other.spec for worker in other.plan.workers]
+        on_gpu = bool(plan.workers[0].gpus)
+        ranks = sum(ranks for ranks, worker in own if bool(worker.gpus) == on_gpu)
+        spec = replace(spec, threads=max(1, len(os.sched_getaffinity(0)) // ranks))
+        if on_gpu and spec.engine != "sim":
+            notes += _fit_memory(draft, spec, budgets, len(own))
+        else:
+            for worker, _ in draft.fresh:
+                worker.spec = spec
+    plan.notes = list(dict.fromkeys(notes))
+
+
+def _fit_memory(draft: _Draft, spec: EngineSpec, budgets: Budgets, host_workers: int) -> list[str]:
+    plan, settings = draft.plan, draft.plan.settings
+    planner = Planner(spec, settings, leaks=spec.engine == "trtllm" and find_installed(settings).leaks_adapters)
+    shares = [budgets.share(settings, group) for _, group in draft.fresh]
+    notes = [] if draft.old else planner.settle(min(shares, key=lambda share: share.size_bytes), host_workers)
+    for (worker, group), share in zip(draft.fresh, shares, strict=True):
+        worker.spec, worker.memory = planner.fit(share)
+        notes += _choose_allreduce(worker.spec, settings, group)
+    if not draft.old:
+        folder = settings.adapters.dir if settings.adapters else None
+        notes += adapter_notes(planner.spec, plan.workers[0].memory, folder, len(plan.workers))
+    return notes
+
+
+def _choose_allreduce(spec: EngineSpec, settings: Model, group: Group) -> list[str]:
+    """Over PCIe, TensorRT-LLM's own all-reduce kernels have given wrong answers under load."""
+    if spec.engine != "trtllm" or spec.tensor_parallel == 1 or "allreduce_strategy" in settings.engine_args:
+        return []
+    spec.engine_args = {key: value for key, value in spec.engine_args.items() if key != "allreduce_strategy"}
+    if has_nvlink(group):
+        return []
+    if spec.shape.build:
+        return [
+            "A built engine has no `allreduce_strategy`, so groups without NVLink cannot be switched to NCCL. "
+            "Run `trtllm-router verify` to check their answers under load."
+        ]
+    spec.engine_args["allreduce_strategy"] = "NCCL"
+    return ["Groups without NVLink use `allreduce_strategy: NCCL`."]
+
+
+def _idle_notes(models: list[ModelPlan], gpus: list[Gpu]) -> list[str]:
+    used = [gpu for model in models for worker in model.workers for gpu in devices(worker, gpus)]
+    idle = [gpu for gpu in gpus if gpu not in used]
+    return [f"GPUs without a worker: {labels(idle)}. See `gpus`, `replicas` and `tensor_parallel`."] if idle else []
