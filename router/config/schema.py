@@ -39,8 +39,31 @@ class LatencyTargets(Section):
 
 class Queue(Section):
     max_requests: Count = 20_000
+    max_mib: Positive = 1024.0
     timeout_s: Positive = 600.0
     no_worker_s: Positive = 30.0
+
+
+class Key(Section):
+    key: Annotated[str, Meta(min_length=8)]
+    tenant: Text
+    priority: Count | None = None  # the best that its requests may claim, and their default
+    requests_per_s: Positive | None = None
+    models: list[Text] | None = None  # this and the next: None allows all
+    adapters: list[Text] | None = None
+
+
+class Tls(Section):
+    cert: Text
+    key: Text
+    client_ca: Text | None = None  # clients must then show a certificate that it signed
+
+
+class Log(Section):
+    format: Literal["text", "json"] = "text"
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    requests: Text | None = None  # a file of JSON lines, which `simulate` can replay
+    otlp_endpoint: Text | None = None
 
 
 class Adapters(Section):
@@ -90,6 +113,7 @@ class Model(Section):
 
     # Other servers
     urls: list[Text] = []
+    follow_dns: bool = False  # each address of a name in `urls` is a server, as addresses come and go
     command: Text | list[str] | None = None
     server: ServerKind | None = None  # default: told from the server's own answers
     api_key: Text | None = None
@@ -100,5 +124,8 @@ class Config(Section):
     listen: Listen = field(default_factory=Listen)
     latency_targets: LatencyTargets = field(default_factory=LatencyTargets)
     queue: Queue = field(default_factory=Queue)
+    keys: list[Key] = []
+    tls: Tls | None = None
+    log: Log = field(default_factory=Log)
     share_messages: bool = True
     shutdown_grace_s: Annotated[float, Meta(ge=0)] = 30.0

@@ -1,0 +1,82 @@
+"""The rules that join one setting to another."""
+
+import re
+from urllib.parse import urlsplit
+
+from router.config.schema import SERVER_ENGINES, Config, Model
+from router.errors import SetupError, quote, suggest
+
+Place = tuple[str | int, ...]
+
+_OWN_WORKERS = ("model", "trust_remote_code", "exclude_input_in_output", "accumulate_tokens", "dtype", "max_seq_len")
+_OWN_WORKERS_TOO = ("tokenizer", "max_beam_width", "engine_args", "python", "mpirun")
+_SUPERVISED = ("gpus", "replicas", "tensor_parallel", "pipeline_parallel", "gpu_memory_gib", "env", "start_timeout_s")
+_SERVERS = ("urls", "command", "server", "api_key", "follow_dns")
+
+
+class Mistake(SetupError):
+    def __init__(self, place: Place, problem: str) -> None:
+        super().__init__(f"{'.'.join(map(str, place))}: {problem}" if place else problem)
+        self.place = place
+
+
+def check_rules(config: Config) -> None:
+    listen = config.listen
+    if len({listen.http_port, listen.grpc_port, listen.metrics_port}) < 3:
+        raise Mistake(
+            ("listen",), f"ports {listen.http_port}, {listen.grpc_port} and {listen.metrics_port} must differ"
+        )
+    owners = {name: name for name in config.models}
+    for name, model in config.models.items():
+        if not re.fullmatch(r"\w[\w.:/@+-]{0,199}", name, re.ASCII):
+            raise Mistake(("models", name), "a model's name takes letters, digits and _ . : / @ + -")
+        for alias in model.aliases:
+            if owners.setdefault(alias, name) != name:
+                raise Mistake(("models", name, "aliases"), f"{alias!r} already names {owners[alias]!r}; remove one")
+        _check_model(("models", name), model)
+    for index, key in enumerate(config.keys):
+        if any(key.key == other.key for other in config.keys[:index]):
+            raise Mistake(("keys", index, "key"), "this key is already given above")
+        for name in key.models or ():
+            if name not in config.models:
+                raise Mistake(("keys", index, "models"), f"there is no model {name!r}; {suggest(name, config.models)}")
+
+
+def _check_model(place: Place, model: Model) -> None:
+    def refuse(keys: tuple[str, ...], why: str) -> None:
+        for key in keys:
+            if getattr(model, key) != getattr(Model(), key):
+                raise Mistake((*place, key), why)
+
+    adapters = model.adapters
+    if adapters and adapters.host_slots and adapters.host_slots < (adapters.gpu_slots or 0):
+        raise Mistake((*place, "adapters", "host_slots"), f"it must be at least gpu_slots ({adapters.gpu_slots})")
+    if model.engine not in SERVER_ENGINES:
+        refuse(_SERVERS, "this is for other servers; set `engine` to triton or openai")
+        if not model.model:
+            raise Mistake(place, "`model` is missing; give a hub name or a folder, or `urls` with `engine`")
+        return
+    refuse(_OWN_WORKERS + _OWN_WORKERS_TOO, f"this is for our own workers, not for `engine: {model.engine}`; remove it")
+    if adapters and adapters.pinned:
+        raise Mistake((*place, "adapters", "pinned"), "only our own workers can keep an adapter warm; remove it")
+    if bool(model.urls) == bool(model.command):
+        raise Mistake(place, f"`engine: {model.engine}` needs either `urls` or `command`")
+    if model.command and "{port}" not in "".join(model.command):
+        raise Mistake((*place, "command"), "it must hold {port}, the port on which the router will reach the server")
+    if model.urls:
+        refuse(_SUPERVISED, "the router does not start the servers in `urls`; remove it, or use `command`")
+    for index, url in enumerate(model.urls):
+        if url in model.urls[:index]:
+            raise Mistake((*place, "urls", index), f"{quote(url)} is already in the list")
+        if not _is_address(url, model.engine == "openai"):
+            example = "http://127.0.0.1:9000" if model.engine == "openai" else "127.0.0.1:8001, its gRPC port"
+            raise Mistake((*place, "urls", index), f"{quote(url)} is not an address such as {example}")
+
+
+def _is_address(url: str, http: bool) -> bool:
+    try:
+        parts = urlsplit(url if http else f"//{url}")
+        port = parts.port
+    except ValueError:
+        return False
+    return bool(parts.hostname and (parts.scheme in ("http", "https") if http else port and not parts.path))
