@@ -22,12 +22,19 @@ class ProcessState(Struct, kw_only=True):
     leaving: bool = False  # a reload has removed it
 
 
+class Drained(Struct, tag=True):
+    """What an operator has taken out of service. The supervisor remembers it for the next router."""
+
+    workers: list[str] = []
+    router: bool = False
+
+
 class Setup(Struct, tag=True, kw_only=True):
     """Sent to a new router, and again after a reload."""
 
     plan: Plan
     processes: list[ProcessState]
-    drained: list[str]
+    drained: Drained
     run_folder: str
     admin_token: str
 
@@ -64,12 +71,6 @@ class Replace(Struct, tag=True):
     worker: str
     address: str | None
     fault: str | None = None  # None: it was planned, so no backoff is due
-
-
-class Drained(Struct, tag=True):
-    """The workers that an operator has taken out. The supervisor remembers them for the next router."""
-
-    workers: list[str]
 
 
 class Reload(Struct, tag=True):

@@ -1,0 +1,148 @@
+"""One worker's processes over time: start, watch, back off, start again."""
+
+import asyncio
+import itertools
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from router.control import ProcessState
+from router.plan import ModelPlan, WorkerPlan
+from router.supervisor.launch import worker_command
+from router.supervisor.tree import Tree
+
+log = logging.getLogger(__name__)
+
+# In a row. A worker that has served before has shown that its settings are sound, and gets more.
+FAILED_STARTS, FAILED_STARTS_AFTER_SERVING = 3, 8
+
+_starts = itertools.count()
+
+
+class Backoff:
+    _FIRST_S, _LONGEST_S, _HEALTHY_S = 0.1, 30.0, 10.0
+
+    def __init__(self) -> None:
+        self._delay_s = 0.0
+
+    def after(self, served_s: float) -> float:
+        """The pause before the next start."""
+        self._delay_s = 0.0 if served_s > self._HEALTHY_S else self._delay_s
+        self._delay_s = min(self._LONGEST_S, 2 * self._delay_s or self._FIRST_S)
+        return self._delay_s
+
+
+class Member:
+    def __init__(self, model: ModelPlan, plan: WorkerPlan, run_folder: Path, publish: Callable[[], None]) -> None:
+        self.model = model
+        self.plan = plan
+        self.process = ProcessState(worker=plan.id)
+        self._run_folder = run_folder
+        self._publish = publish
+        self._tree: Tree | None = None
+        self._lines: deque[str] = deque(maxlen=15)
+        self._ready_s: float | None = None
+        self._has_served = False
+        self._fault: str | None = None
+        self._asked = asyncio.Event()  # to be replaced, or to go
+
+    def ready(self, address: str) -> None:
+        if address == self.process.address and self._ready_s is None:
+            self._ready_s, self._has_served = time.monotonic(), True
+            self.process.state, self.process.error = "ready", None
+            log.info("%s is ready", self.plan.id)
+            self._publish()
+
+    def replace(self, fault: str | None = None) -> None:
+        """End its process, if it has one; and start the next now, unless it is leaving or at fault."""
+        self._fault = fault
+        self._asked.set()
+        if self._tree:
+            self._tree.stop()
+
+    def follow(self, model: ModelPlan, plan: WorkerPlan) -> None:
+        """Take a reload's settings. The router has a stale process replaced when its turn comes."""
+        self.process.stale |= _launch_settings(self.model, self.plan) != _launch_settings(model, plan)
+        self.model, self.plan = model, plan
+        if self.process.state == "failed":
+            self.replace()
+        self._publish()
+
+    def leave(self) -> None:
+        self.process.leaving = True
+        if self.process.address is None:
+            self.replace()
+        self._publish()
+
+    async def run(self) -> None:
+        backoff, failed_starts = Backoff(), 0
+        while not self.process.leaving:
+            ending = await self._run_once()
+            if self.process.leaving:
+                return
+            if self._asked.is_set() and self._fault is None:
+                failed_starts = 0
+            else:
+                failed_starts = 0 if self._ready_s else failed_starts + 1
+                hopeless = failed_starts >= (FAILED_STARTS_AFTER_SERVING if self._has_served else FAILED_STARTS)
+                served_s = time.monotonic() - (self._ready_s or time.monotonic())
+                await self._pause(ending, None if hopeless else backoff.after(served_s))
+                failed_starts = 0 if hopeless else failed_starts
+            self.process.restarts += 1
+
+    async def _run_once(self) -> str:
+        process, limit_s = self.process, self.model.settings.start_timeout_s
+        self._asked.clear()
+        self._lines.clear()
+        self._ready_s = self._fault = None
+        start = next(_starts)
+        command, address = worker_command(self.model, self.plan, self._run_folder, start)
+        self._tree = await Tree.start(command, self._run_folder, self._on_line)
+        process.state, process.pid, process.address, process.stale = "starting", self._tree.pid, address, False
+        log.info("%s is starting (pid %s)", self.plan.id, process.pid)
+        self._publish()
+        if self._asked.is_set():
+            self._tree.stop()
+        timer = asyncio.get_running_loop().call_later(limit_s, self._check_started, limit_s)
+        ending = await self._tree.wait()
+        timer.cancel()
+        self._tree = process.pid = process.address = None
+        for path in self._run_folder.glob(f"{start}.*"):
+            path.unlink()
+        return ending
+
+    def _check_started(self, limit_s: float) -> None:
+        if self._ready_s is None:
+            self.replace(f"it was not ready within {limit_s:g} s (`start_timeout_s`)")
+
+    async def _pause(self, ending: str, delay_s: float | None) -> None:
+        """With no delay, until an operator asks for a restart."""
+        process = self.process
+        process.state = "failed" if delay_s is None else "backoff"
+        stopped_by_us = self._fault and self._fault != "its process ended"
+        process.error = (self._fault if stopped_by_us else f"it {ending}") or ""
+        if cause := self._likely_cause():
+            process.error += f": {cause}"
+        then = "giving up until `trtllm-router restart`" if delay_s is None else f"starting again in {delay_s:g} s"
+        last = "".join(f"\n    {line}" for line in self._lines) if self._ready_s is None else ""
+        log.error("%s failed, %s; %s%s", self.plan.id, process.error, then, last and f"\n  Its last lines:{last}")
+        self._asked.clear()
+        self._publish()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._asked.wait(), delay_s)
+
+    def _likely_cause(self) -> str | None:
+        errors = [line for line in self._lines if re.search(r"(^error|Error|Exception): ", line)]
+        return errors[-1][:500] if errors else self._lines[-1][:500] if self._lines and not self._ready_s else None
+
+    def _on_line(self, line: str) -> None:
+        self._lines.append(line)
+        log.info("%s", line, extra={"worker": self.plan.id})
+
+
+def _launch_settings(model: ModelPlan, plan: WorkerPlan) -> object:
+    return plan, model.settings.env, model.settings.python, model.settings.mpirun
