@@ -44,6 +44,12 @@ class Request:
     workers: frozenset[str] | None = None  # the only ones that have its adapter
     pinned: str | None = None  # a sequence's worker, which serves it even while draining
     size_bytes: int = 0  # what it holds while it waits
+    internal: bool = False  # the router's own, so not counted
+
+
+def slot_key(adapter: Adapter | None) -> str:
+    """What the scheduler, and a worker's reports, know an adapter's version by."""
+    return "" if adapter is None else str(adapter.weights.id) if adapter.weights else adapter.key
 
 
 class Receiver(Protocol):

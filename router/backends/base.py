@@ -30,12 +30,15 @@ class Watcher(Protocol):
         """It takes requests. Only our own workers have a Hello."""
 
     def down(self, reason: str, suspects: bool = True) -> None:
-        """It is dead or hung. All its attempts are cancelled and lost, and if the supervisor runs it, it is replaced."""
+        """It is dead or hung. Its attempts are cancelled and lost, and if the supervisor runs it, it is replaced."""
 
     def pause(self, reason: str) -> None:
         """It takes no new requests until the next `up`, but may finish those that it has."""
 
     def report(self, report: Report) -> None: ...
+
+    def offers(self, models: frozenset[str], adapters: frozenset[str] = frozenset()) -> None:
+        """The names that another's server answers to. Clients may use them, and they outlast its being down."""
 
 
 class Backend(Protocol):

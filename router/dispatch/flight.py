@@ -1,0 +1,161 @@
+"""One request, from its admission to its end."""
+
+import asyncio
+import itertools
+import time
+from typing import TYPE_CHECKING, Any
+
+from router.errors import Code, RequestError
+from router.request import Receiver, Request, slot_key
+from router.scheduling.ticket import Ticket
+
+if TYPE_CHECKING:
+    from router.dispatch.pool import Pool
+    from router.dispatch.worker import Worker
+
+MOST_ATTEMPTS = 10
+# Workers that die together are noticed a moment apart, and a suspect should not be sent from one to the next.
+_SUSPECT_PAUSE_S = 0.03
+
+_ids = itertools.count(1)
+
+
+class Flight:
+    def __init__(self, pool: "Pool", request: Request, receiver: Receiver) -> None:
+        self.id = next(_ids)
+        self.pool = pool
+        self.request = request
+        self._receiver: Receiver | None = receiver
+        caller = request.caller
+        self.ticket = Ticket(
+            arrived_s=time.monotonic(),
+            prompt_tokens=request.prompt_tokens,
+            max_tokens=request.max_tokens,
+            sequences=request.sequences,
+            adapter=slot_key(request.adapter),
+            blocks=request.blocks,
+            tenant=caller.tenant,
+            priority=caller.priority,
+            deadline_s=caller.deadline_s,
+            watched=request.watched,
+            workers=request.workers,
+            pinned=request.pinned or caller.worker,
+            owner=self,
+        )
+        self.worker: Worker | None = None  # while it holds a lease
+        self.workers: list[str] = []  # one for each attempt
+        self.leased_s: float | None = None  # this and the next: the first time
+        self.first_token_s: float | None = None
+        self.ended_s: float | None = None
+        self.stranded_s: float | None = None  # since when no worker that could serve it has been in service
+        self.error: RequestError | None = None
+        self._progressed = False  # in this attempt
+        self._strikes = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def wait(self) -> None:
+        """No worker can take it yet."""
+        limit_s = self.pool.queue.timeout_s
+        message = f"no worker had room for the request within {limit_s:g} s; try again later"
+        self._expire(time.monotonic() + limit_s, RequestError(Code.RESOURCE_EXHAUSTED, message))
+
+    def lease(self, worker: "Worker") -> None:
+        self.worker = worker
+        self.workers.append(worker.id)
+        self.leased_s = self.leased_s or time.monotonic()
+        self._progressed, self.stranded_s = False, None
+        self._expire()
+        worker.start(self)
+
+    def output(self, item: Any, tokens: int) -> None:
+        self.ticket.made += tokens
+        if not self._progressed and self.worker:
+            self._progressed = True
+            now = time.monotonic()
+            self.first_token_s = self.first_token_s or now
+            self.pool.first_token(self, now)
+        if item is not None and self._receiver:
+            self._receiver.output(item, self.workers[-1])
+
+    def finish(self, error: RequestError | None = None) -> None:
+        if self.ended_s is not None:
+            return
+        self.ended_s, self.error = time.monotonic(), error
+        self._release(completed=error is None)
+        self.pool.land(self)
+        receiver, self._receiver, self.ticket.owner = self._receiver, None, None  # leaves no cycle to collect
+        if receiver:
+            receiver.end(error)
+
+    def fail(self, error: RequestError) -> None:
+        """End it from our side."""
+        if self.worker:
+            self.worker.cancel(self)
+        self.finish(error)
+
+    def refuse(self, error: RequestError) -> RequestError:
+        """End it without a call to its receiver."""
+        self._receiver = None
+        self.fail(error)
+        return error
+
+    def cancel(self) -> None:
+        """Its client no longer wants it."""
+        if self.ended_s is None:
+            self.refuse(RequestError(Code.CANCELLED, "the client cancelled the request"))
+
+    def lost(self, reason: str, suspect: bool = True) -> None:
+        self._strikes = 0 if self._progressed else self._strikes
+        self._strikes += suspect and not self._progressed
+        if obstacle := self._obstacle_to_retry():
+            message = f"worker {self.workers[-1]} failed ({reason}), and the request was not retried: {obstacle}"
+            return self.finish(RequestError(Code.UNAVAILABLE, message))
+        self._release(completed=False)
+        self._timer = asyncio.get_running_loop().call_later(_SUSPECT_PAUSE_S * self._strikes, self.pool.retry, self)
+
+    def _obstacle_to_retry(self) -> str | None:
+        if self.ticket.pinned:
+            return "no other worker may serve it"
+        if self._strikes >= min(3, max(2, len(self.pool.workers) - 1)) or len(self.workers) >= MOST_ATTEMPTS:
+            return f"{len(self.workers)} workers have failed with it, so it may be the cause"
+        if not self.request.body.rewind():
+            return "its answer had begun, and cannot be continued exactly"
+        return None if self.pool.retries.spend() else "too many requests are being retried"
+
+    def _release(self, completed: bool) -> None:
+        """Whatever ends a wait or a lease comes through here, so no count can leak."""
+        if self._timer:
+            self._timer.cancel()
+        worker, self.worker = self.worker, None
+        self.pool.release(self, completed)
+        if worker:
+            worker.forget(self)
+
+    def _expire(self, when_s: float = float("inf"), error: RequestError | None = None) -> None:
+        """Fail it at `when_s`, or at its deadline if that comes first."""
+        if self._timer:
+            self._timer.cancel()
+        if self.ticket.deadline_s < when_s:
+            when_s, error = (
+                self.ticket.deadline_s,
+                RequestError(Code.DEADLINE_EXCEEDED, "the request's deadline passed"),
+            )
+        if error:
+            self._timer = asyncio.get_running_loop().call_later(max(0, when_s - time.monotonic()), self.fail, error)
+
+
+class RetryBudget:
+    """Enough for every request on a few full workers at once, but failing servers cannot multiply the load for long."""
+
+    _MOST = 10_000.0
+
+    def __init__(self) -> None:
+        self._balance = self._MOST
+
+    def earn(self) -> None:
+        self._balance = min(self._MOST, self._balance + 0.5)
+
+    def spend(self) -> bool:
+        allowed = self._balance >= 1
+        self._balance -= allowed
+        return allowed

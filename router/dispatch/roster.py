@@ -1,0 +1,90 @@
+"""Adds, renews and retires a pool's workers without losing a request."""
+
+import asyncio
+import itertools
+import logging
+from typing import TYPE_CHECKING
+
+from router.dispatch.worker import Worker
+from router.errors import Code, RequestError
+from router.plan import WorkerPlan
+
+if TYPE_CHECKING:
+    from router.dispatch.pool import Pool
+
+log = logging.getLogger(__name__)
+
+
+class Roster:
+    def __init__(self, pool: "Pool") -> None:
+        self._pool = pool
+        self._one_at_a_time = asyncio.Lock()
+        self._renewing_worn = False
+        self._server_numbers = itertools.count()
+
+    @property
+    def renewing(self) -> bool:
+        return self._one_at_a_time.locked()
+
+    def enrol(self, plans: list[WorkerPlan]) -> None:
+        """Make these the pool's workers. An existing server is known by its URL, wherever it stands in the list."""
+        pool = self._pool
+        staying = [worker for worker in pool.workers.values() if "leaving" not in worker.holds]
+        others = {worker.plan.url or worker.id: worker for worker in staying}
+        for plan in plans:
+            if worker := others.pop(plan.url or plan.id, None):
+                worker.plan = worker.plan if plan.url else plan
+                continue
+            if plan.url:
+                plan = WorkerPlan(id=f"{pool.name}-{next(self._server_numbers)}", url=plan.url)
+            pool.workers[plan.id] = Worker(pool, plan)
+        for worker in others.values():
+            worker.hold("leaving")
+            pool.spawn(self._retire(worker))
+
+    async def renew(self, worker: Worker) -> None:
+        """Drain it, and return once a new process has taken its place."""
+        async with self._one_at_a_time:
+            if "leaving" in worker.holds or worker.process is None:
+                return
+            try:
+                await worker.drain("renewal")
+                before = worker.process
+                worker.replace()
+                while worker.process.restarts == before.restarts or worker.load is None or "warming" in worker.holds:
+                    await worker.next_change()
+                    if "leaving" in worker.holds:
+                        return
+                    if worker.process is not before and worker.state == "failed":
+                        raise RequestError(Code.INTERNAL, f"{worker.id} did not start again: {worker.error}")
+            finally:
+                worker.hold("renewal", False)
+
+    def renew_worn(self) -> None:
+        if not self._renewing_worn and any(worker.worn for worker in self._pool.workers.values()):
+            self._renewing_worn = True
+            self._pool.spawn(self._renew_worn())
+
+    async def _renew_worn(self) -> None:
+        try:
+            while worn := [w for w in self._pool.workers.values() if w.worn and "leaving" not in w.holds]:
+                # Settings that one worker could not start with must not take the others down too.
+                if any(w.state == "failed" for w in self._pool.workers.values()):
+                    worn = [w for w in worn if w.process and not w.process.stale]
+                if not worn:
+                    break
+                stale = worn[0].process and worn[0].process.stale
+                log.info(
+                    "replacing %s: %s", worn[0].id, "new settings" if stale else "its adapter budget is running out"
+                )
+                await self.renew(worn[0])
+        except RequestError as error:
+            log.error("%s", error)
+        finally:
+            self._renewing_worn = False
+
+    async def _retire(self, worker: Worker) -> None:
+        await worker.drain("leaving")
+        worker.replace()
+        del self._pool.workers[worker.id]
+        self._pool.workers_changed()

@@ -1,0 +1,60 @@
+"""How everything is, for `/admin/status`."""
+
+import os
+from typing import Any
+
+from router.dispatch.pool import Pool
+from router.dispatch.service import Service
+from router.dispatch.worker import Worker
+
+
+def describe(service: Service) -> dict[str, Any]:
+    pools = service.pools.values()
+    return {
+        "router_pid": os.getpid(),
+        "ready": service.ready,
+        "closed": service.closed,
+        "queued": sum(len(pool.scheduler.waiting) for pool in pools),
+        "models": [_model(pool, service) for pool in pools],
+        "workers": [_worker(worker) for worker in service.workers.values()],
+    }
+
+
+def _model(pool: Pool, service: Service) -> dict[str, Any]:
+    return {
+        "name": pool.name,
+        "engine": pool.plan.engine,
+        "aliases": [name for name, owner in service.names.items() if owner is pool and name != pool.name],
+        "ready": pool.ready,
+        "queued": len(pool.scheduler.waiting),
+        "advice": pool.scheduler.advice(),
+    }
+
+
+def _worker(worker: Worker) -> dict[str, Any]:
+    process, load, name = worker.process, worker.load, worker.pool.warmth.name
+    gpu, host = (load.adapters.gpu, load.adapters.host) if load else ({}, {})
+    return {
+        "id": worker.id,
+        "model": worker.pool.name,
+        "state": worker.state,
+        "pid": process.pid if process else None,
+        "url": worker.plan.url,
+        "gpus": worker.plan.gpus,
+        "in_flight": len(worker.flights),
+        "served": worker.served,
+        "adapters": [name(key) for key in reversed(gpu | host)],  # the rest are on disk
+        "adapter_tiers": {
+            "running": [name(key) for key in load.adapters.running] if load else [],
+            "gpu": [name(key) for key in reversed(gpu)],
+            "host": [name(key) for key in reversed(host) if key not in gpu],
+            "disk": [name(key) for key in reversed(worker.adapters_used) if key not in host and key not in gpu],
+        },
+        "gpu_slots": load.capacity.gpu_slots if load else None,
+        "host_slots": load.capacity.host_slots if load else None,
+        "max_batch_size": load.capacity.max_batch_size if load else None,
+        "kv_cache_tokens": load.capacity.kv_cache_tokens if load else None,
+        "kv_used_tokens": worker.last_report.kv_used_tokens if worker.flights else 0,
+        "restarts": process.restarts if process else 0,
+        "error": worker.error,
+    }
