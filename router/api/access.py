@@ -1,0 +1,132 @@
+"""Who a client is, what it may use, and on what terms it asks."""
+
+import hashlib
+import math
+import random
+import re
+import time
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from router.config.schema import Config, Key
+from router.dispatch.service import Service, Target
+from router.errors import Code, RequestError, invalid, quote
+from router.request import Caller
+from router.scheduling.ticket import DEFAULT_PRIORITY
+
+WORKER_HEADER = "x-router-worker"
+REQUEST_ID_HEADER = "x-request-id"
+PRIORITY_HEADER = "x-router-priority"
+TIMEOUT_HEADER = "x-router-timeout"
+KEY_HEADERS = ("authorization", "x-api-key")
+
+_LAST_PRIORITY = 100
+_SAFE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
+
+
+class Allowance:
+    """One key's rights, and its rate limit: a bucket that holds a second's worth."""
+
+    def __init__(self, key: Key) -> None:
+        self.key = key
+        self._requests, self._counted_s = math.inf, time.monotonic()
+
+    def spend(self) -> None:
+        if rate := self.key.requests_per_s:
+            now = time.monotonic()
+            self._requests = min(max(1, rate), self._requests + rate * (now - self._counted_s))
+            self._counted_s = now
+            if self._requests < 1:
+                raise RequestError(Code.RESOURCE_EXHAUSTED, f"this API key is limited to {rate:g} requests a second")
+            self._requests -= 1
+
+
+class Client:
+    def __init__(self, service: Service, allowance: Allowance | None, headers: Mapping[str, str]) -> None:
+        self.service = service
+        self.headers = headers  # by lower-case name
+        self._allowance = allowance
+        self._key = allowance.key if allowance else None
+
+    @property
+    def tenant(self) -> str:
+        return self._key.tenant if self._key else ""
+
+    @property
+    def has_key(self) -> bool:
+        """If so, KEY_HEADERS are the router's, and must not reach a server."""
+        return self._key is not None
+
+    def may_use(self, model: str, adapter: str | None = None) -> bool:
+        if self._key is None:
+            return True
+        if self._key.models is not None and model not in self._key.models:
+            return False
+        patterns = self._key.adapters
+        return adapter is None or patterns is None or any(fnmatchcase(adapter, pattern) for pattern in patterns)
+
+    def check(self, model: str, adapter: str | None = None) -> None:
+        if not self.may_use(model, adapter):
+            what = f"adapter {quote(adapter)}" if self.may_use(model) else f"model {model!r}"
+            raise RequestError(Code.PERMISSION_DENIED, f"this API key may not use {what}")
+
+    def find(self, name: str) -> Target | None:
+        if target := self.service.find(name):
+            self.check(target.pool.name, target.adapter)
+        return target
+
+    def caller(self, request_id: str = "", priority: int = 0, timeout_s: float = math.inf) -> Caller:
+        """Admit one request. The arguments are what its own protocol says; the headers can say the same."""
+        self.service.check_open()
+        headers = self.headers
+        if PRIORITY_HEADER in headers:
+            priority = priority or int(_positive(headers, PRIORITY_HEADER, "a whole number from 1", whole=True))
+        if TIMEOUT_HEADER in headers:
+            timeout_s = min(timeout_s, _positive(headers, TIMEOUT_HEADER, "seconds above 0"))
+        best = (self._key.priority or DEFAULT_PRIORITY) if self._key else 1
+        default = best if self._key else DEFAULT_PRIORITY
+        if self._allowance:
+            self._allowance.spend()
+        request_id = request_id or headers.get(REQUEST_ID_HEADER, "")
+        return Caller(
+            request_id=request_id if _SAFE_ID.fullmatch(request_id) else f"{random.getrandbits(64):016x}",
+            tenant=self.tenant,
+            priority=min(_LAST_PRIORITY, max(best, priority or default)),
+            deadline_s=time.monotonic() + timeout_s,
+            worker=headers.get(WORKER_HEADER),
+            traceparent=headers.get("traceparent"),
+        )
+
+
+class Gate:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self._config: Config | None = None
+        self._allowances: dict[bytes, Allowance] = {}  # by digest, so that a lookup's timing tells nothing of a key
+
+    def admit(self, headers: Mapping[str, str]) -> Client:
+        if self._config is not self.service.config:
+            self._config = self.service.config
+            self._allowances = {_digest(key.key): Allowance(key) for key in self._config.keys}
+        if not self._allowances:
+            return Client(self.service, None, headers)
+        if allowance := self._allowances.get(_digest(headers.get("x-api-key") or bearer(headers))):
+            return Client(self.service, allowance, headers)
+        raise RequestError(Code.UNAUTHENTICATED, "a valid API key is needed: send `authorization: Bearer KEY`")
+
+
+def bearer(headers: Mapping[str, str]) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+def _positive(headers: Mapping[str, str], name: str, wanted: str, whole: bool = False) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}" if whole else r"[0-9]{1,9}(\.[0-9]{1,20})?", text := headers[name]) or not float(
+        text
+    ):
+        raise invalid(f"the header {name} must be {wanted}, not {quote(text)}")
+    return float(text)

@@ -1,0 +1,147 @@
+"""Checks what a client asks of our own workers, and makes the Requests for it. Every API comes through here."""
+
+import math
+from array import array
+from collections.abc import Mapping
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from router.adapters.adapter import Adapter
+from router.dispatch.pool import Pool
+from router.errors import invalid, quote
+from router.messages import Limits, Sampling
+from router.request import Caller, Generation, Request, slot_key
+from router.scheduling.prefixes import hash_blocks
+
+MOST_SEQUENCES = 1024  # in one call: its prompts times its answers for each
+MOST_WORDS = 1024  # stop words, or bad words
+MOST_WORD_LENGTH = 1024
+_MOST_CHARACTERS_PER_TOKEN = 32  # no real prompt comes near, so a longer one is refused without tokenising it
+
+_RANGES = {
+    "max_tokens": (1, math.inf),
+    "min_tokens": (0, math.inf),
+    "temperature": (0, 1e6),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "seed": (0, 2**64 - 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "presence_penalty": (-1e6, 1e6),
+    "frequency_penalty": (-1e6, 1e6),
+    "length_penalty": (-1e6, 1e6),
+    "beam_width": (1, math.inf),
+}
+
+
+class Generator:
+    """`names` gives the client's own name for `prompt`, `n` and each field of Sampling, for messages."""
+
+    def __init__(self, pool: Pool, names: Mapping[str, str]) -> None:
+        if pool.hello is None or pool.encoder is None:
+            raise pool.unavailable()
+        self.limits: Limits = pool.hello.limits
+        self.end_ids = pool.hello.end_ids
+        self._pool = pool
+        self._encoder = pool.encoder
+        self._names = names
+
+    def refuse(self, field: str, problem: str) -> NoReturn:
+        raise invalid(f"'{self._names.get(field, field)}' {problem}")
+
+    async def tokenize(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
+        if len(prompt) > _MOST_CHARACTERS_PER_TOKEN * (most := self.limits.max_prompt_tokens):
+            self.refuse("prompt", f"has {len(prompt)} characters, which is too long for the limit of {most} tokens")
+        return await self._encoder.encode(prompt, add_special_tokens)
+
+    async def word_ids(self, field: str, words: list[str]) -> list[list[int]]:
+        """A word has other tokens after a space, so both forms are given."""
+        forms = [form for word in self.words(field, words) for form in dict.fromkeys((word, " " + word.lstrip(" ")))]
+        return [ids for form in forms if (ids := await self._encoder.encode(form, False))]
+
+    def words(self, field: str, words: list[str]) -> list[str]:
+        """Triton's clients send an empty word to mean none."""
+        if len(words) > MOST_WORDS or any(len(word) > MOST_WORD_LENGTH for word in words):
+            self.refuse(field, f"is over the limit of {MOST_WORDS} words of {MOST_WORD_LENGTH} characters")
+        return [word for word in words if word]
+
+    def check(self, prompt: list[int], sampling: Sampling) -> Sampling:
+        """Return it with whatever has no effect taken out, so that engines agree and refuse only what matters."""
+        for field, (least, most) in _RANGES.items():
+            if (value := getattr(sampling, field)) is not None and not least <= value <= most:
+                allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+                self.refuse(field, f"must be {allowed}, not {quote(value)}")
+        if sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0:
+            sampling = replace(sampling, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, seed=None)
+        if sampling.beam_width == 1:
+            sampling = replace(sampling, length_penalty=None, early_stopping=None)
+        elif sampling.temperature:
+            self.refuse("beam_width", "cannot be used with sampling; leave out temperature, top_k and top_p")
+        self._check_lengths(prompt, sampling)
+        self._check_tokens(prompt, sampling)
+        self._check_features(sampling)
+        return sampling
+
+    def requests(
+        self, prompt: list[int], sampling: Sampling, n: int, streamed: bool, adapter: Adapter | None, caller: Caller
+    ) -> list[Request]:
+        """One for each of `n` answers, from a checked prompt and sampling."""
+        limits, tokens = self.limits, array("I", prompt)
+        restarts = sampling.beam_width > 1 or sampling.guide or set(limits.restart_only) & set(sampling.features())
+        resumable_tokens = 0 if restarts else limits.max_prompt_tokens - len(prompt)
+        blocks = hash_blocks(prompt, (caller.tenant, slot_key(adapter))) if limits.prefix_cache else ()
+        seeds = [None if sampling.seed is None else (sampling.seed + index) % 2**64 for index in range(n)]
+        return [
+            Request(
+                body=Generation(tokens, replace(sampling, seed=seed), streamed, resumable_tokens),
+                caller=caller,
+                adapter=adapter,
+                prompt_tokens=len(prompt),
+                max_tokens=sampling.max_tokens,
+                sequences=sampling.beam_width,
+                blocks=blocks,
+                watched=sampling.beam_width == 1,
+                size_bytes=tokens.itemsize * len(tokens),
+            )
+            for seed in seeds
+        ]
+
+    def check_adapters_are_on(self) -> None:
+        if not self.limits.gpu_slots:
+            self.refuse("adapter", f"cannot be honoured: model {self._pool.name!r} is served without adapters")
+
+    def _check_lengths(self, prompt: list[int], sampling: Sampling) -> None:
+        limits, total = self.limits, len(prompt) + sampling.max_tokens
+        if not 1 <= len(prompt) <= limits.max_prompt_tokens:
+            self.refuse("prompt", f"has {len(prompt)} tokens, and must have from 1 to {limits.max_prompt_tokens}")
+        most = min(limits.max_seq_len, (limits.kv_cache_tokens or 1 << 60) // sampling.beam_width)
+        if total > most:
+            problem = (
+                f"is {quote(sampling.max_tokens)}, and with the prompt's {len(prompt)} tokens that is over the limit"
+            )
+            self.refuse("max_tokens", f"{problem} of {most}; ask for {max(0, most - len(prompt))} at most")
+        if sampling.min_tokens > sampling.max_tokens:
+            self.refuse("min_tokens", f"is {quote(sampling.min_tokens)}, above the most tokens ({sampling.max_tokens})")
+
+    def _check_tokens(self, prompt: list[int], sampling: Sampling) -> None:
+        lists = {"prompt": [prompt], "end_ids": [sampling.end_ids], "logit_bias": [list(sampling.logit_bias)]}
+        size = self.limits.vocab_size
+        for field, words in (lists | {"stop_ids": sampling.stop_ids, "bad_ids": sampling.bad_ids}).items():
+            for ids in words:
+                if ids and not (min(ids) >= 0 and max(ids) < size):
+                    wrong = next(token for token in ids if not 0 <= token < size)
+                    self.refuse(field, f"holds the token {quote(wrong)}, and the model's tokens are 0 to {size - 1}")
+        if not all(map(math.isfinite, sampling.logit_bias.values())):
+            self.refuse("logit_bias", "must hold finite numbers")
+
+    def _check_features(self, sampling: Sampling) -> None:
+        limits, engine = self.limits, self._pool.plan.engine
+        for feature in sampling.features() if limits.refused else ():
+            if feature in limits.refused:
+                self.refuse(feature, f"cannot be honoured by the {engine} engine: {limits.refused[feature]}")
+        if sampling.beam_width not in limits.beam_widths:
+            widths = ", ".join(map(str, limits.beam_widths))
+            self.refuse("beam_width", f"is {sampling.beam_width}, and this model's {engine} engine takes {widths}")
+        if not 0 <= (sampling.logprobs or 0) <= limits.max_logprobs:
+            self.refuse("logprobs", f"must be from 0 to {limits.max_logprobs}, not {quote(sampling.logprobs)}")

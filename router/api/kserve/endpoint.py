@@ -1,0 +1,177 @@
+"""The KServe API, whatever carries it."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tritonclient.grpc import service_pb2 as pb
+
+from router import __version__
+from router.api.access import Client, Gate
+from router.api.kserve.base import Inference, KServeModel, Running, unknown_model
+from router.api.kserve.reply import WORKER, Reply
+from router.dispatch.pool import Pool
+from router.dispatch.service import Target
+from router.errors import Code, RequestError, invalid, quote
+from router.request import Caller
+
+log = logging.getLogger(__name__)
+
+SERVER_METADATA = pb.ServerMetadataResponse(
+    name="trtllm-router",
+    version=__version__,
+    extensions=["model_repository", "model_configuration", "binary_tensor_data", "parameters", "statistics"],
+)
+
+Kinds = Mapping[str, Callable[[Pool, Client], KServeModel]]  # by engine
+
+
+def not_offered(call: str) -> RequestError:
+    message = f"{call} reads or changes one server's own state, so the router does not offer it; call the server itself"
+    return RequestError(Code.UNIMPLEMENTED, message)
+
+
+class Endpoint:
+    def __init__(self, gate: Gate, kinds: Kinds) -> None:
+        self.gate = gate
+        self._kinds = kinds
+        self._by_id: dict[tuple[str, str], dict[Call, None]] = {}  # ids need not be unique; the latest is last
+
+    def model(self, client: Client, name: str) -> tuple[KServeModel, Target]:
+        if (target := client.find(name)) is None:
+            # Servers that have never answered may be the ones that have it.
+            unheard = (p for p in client.service.pools.values() if p.plan.engine == "triton" and not p.ready)
+            raise next((pool.unavailable() for pool in unheard), unknown_model(name))
+        if (kind := self._kinds.get(target.pool.plan.engine)) is None:
+            raise invalid(f"model {quote(name)} is on OpenAI servers, so call it through /v1/ and not Triton's API")
+        return kind(target.pool, client), target
+
+    async def ready(self, client: Client, name: str, version: str) -> bool:
+        if client.service.closed or (target := client.find(name)) is None:
+            return False
+        kind = self._kinds.get(target.pool.plan.engine)
+        return await kind(target.pool, client).ready(name, version) if kind else target.pool.ready
+
+    async def statistics(self, client: Client, name: str, version: str) -> pb.ModelStatisticsResponse:
+        if name and client.find(name) is None:
+            raise invalid(f"requested model {quote(name)} is not available")
+        models = [self.model(client, name)[0]] if name else self._models(client)
+        return pb.ModelStatisticsResponse(
+            model_stats=[one for m in models for one in await m.statistics(name, version)]
+        )
+
+    async def index(self, client: Client, only_ready: bool) -> pb.RepositoryIndexResponse:
+        entries = [entry for model in self._models(client) for entry in await model.index()]
+        return pb.RepositoryIndexResponse(models=[one for one in entries if one.state == "READY" or not only_ready])
+
+    def call(self, request: pb.ModelInferRequest, reply: Reply, origin: "Origin") -> "Call":
+        """Every outcome goes to the reply. The caller closes the Call when the reply ends or the client leaves."""
+        call = Call(origin)
+        try:
+            client = self.gate.admit(origin.headers)
+            model, target = self.model(client, request.model_name)
+            if _asks_to_stop(request):
+                inference = Inference(request, target, client, Caller(tenant=client.tenant), reply)
+                call.task = asyncio.create_task(
+                    self._stop(call, model, inference, self._find(client, request.id, origin))
+                )
+                return call
+            timeout_s = min(origin.timeout_s(), (_count(request, "timeout") or math.inf) / 1e6)
+            caller = client.caller(request.id, _count(request, "priority"), timeout_s)
+            if WORKER in request.parameters:
+                caller.worker = request.parameters[WORKER].string_param
+            call.request_id = caller.request_id
+            call.task = asyncio.create_task(self._start(call, model, Inference(request, target, client, caller, reply)))
+            if request.id:
+                self._register((client.tenant, request.id), call)
+        except RequestError as error:
+            reply.end(error)
+        return call
+
+    async def _start(self, call: "Call", model: KServeModel, inference: Inference) -> None:
+        try:
+            call.running = await model.start(inference)
+        except Exception as error:
+            inference.reply.end(_for_client(error))
+
+    async def _stop(self, call: "Call", model: KServeModel, inference: Inference, victim: "Call | None") -> None:
+        try:
+            if victim and victim.task:
+                await asyncio.wait([victim.task])
+            call.running = await model.stop(inference, victim.running if victim else None)
+        except Exception as error:
+            inference.reply.end(_for_client(error))
+
+    def _register(self, key: tuple[str, str], call: "Call") -> None:
+        def forget() -> None:
+            del self._by_id[key][call]
+            if not self._by_id[key]:
+                del self._by_id[key]
+
+        self._by_id.setdefault(key, {})[call] = None
+        call.on_close = forget
+
+    def _find(self, client: Client, request_id: str, origin: "Origin") -> "Call | None":
+        """As on Triton, a stop may come on any connection. But clients often count from 1, so its own comes first."""
+        calls = reversed(self._by_id.get((client.tenant, request_id), {}))
+        return max(calls, key=lambda call: (call.origin is origin, call.origin.peer == origin.peer), default=None)
+
+    def _models(self, client: Client) -> list[KServeModel]:
+        pools = [pool for pool in client.service.pools.values() if client.may_use(pool.name)]
+        return [kind(pool, client) for pool in pools if (kind := self._kinds.get(pool.plan.engine))]
+
+
+@dataclass(eq=False, slots=True)
+class Origin:
+    """The HTTP request, gRPC call or gRPC stream that a request came in."""
+
+    headers: Mapping[str, str]
+    peer: object  # equal for calls on one connection
+    timeout_s: Callable[[], float] = lambda: math.inf
+
+
+class Call:
+    __slots__ = ("on_close", "origin", "request_id", "running", "task")
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        self.request_id = ""
+        self.task: asyncio.Task[None] | None = None
+        self.running: Running | None = None
+        self.on_close: Callable[[], None] | None = None
+
+    def close(self) -> None:
+        if self.task and self.task is not asyncio.current_task():
+            self.task.cancel()
+        if self.running:
+            self.running.cancel()
+        if self.on_close:
+            self.on_close()
+        self.running = self.on_close = None
+
+
+def _asks_to_stop(request: pb.ModelInferRequest) -> bool:
+    """Its other inputs are filler, so this is read before any is checked."""
+    for index, tensor in enumerate(request.inputs):
+        if tensor.name == "stop" and tensor.datatype == "BOOL":
+            raws = request.raw_input_contents
+            return any(raws[index][:1024] if index < len(raws) else tensor.contents.bool_contents)
+    return False
+
+
+def _count(request: pb.ModelInferRequest, name: str) -> int:
+    if name not in request.parameters:
+        return 0
+    parameter = request.parameters[name]
+    if parameter.WhichOneof("parameter_choice") not in ("int64_param", "uint64_param") or parameter.int64_param < 0:
+        raise invalid(f"the parameter '{name}' must be a whole number, 0 or above")
+    return int(parameter.int64_param or parameter.uint64_param)
+
+
+def _for_client(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("a request could not be started", exc_info=error)
+    return RequestError(Code.INTERNAL, "the router failed on this request; its log says why")

@@ -1,0 +1,176 @@
+"""Triton's HTTP routes: KServe v2 with binary tensors, `generate` and `generate_stream`."""
+
+import re
+from collections.abc import Callable
+
+from aiohttp import web
+from tritonclient.grpc import service_pb2 as pb
+
+from router.api.access import REQUEST_ID_HEADER, WORKER_HEADER, Client
+from router.api.kserve import json_forms
+from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, not_offered
+from router.api.kserve.json_forms import BinaryChoice, write_generate, write_message
+from router.api.kserve.reply import WORKER, Reply
+from router.api.outlet import Outlet
+from router.api.web import (
+    EVENT_STREAM_HEADERS,
+    MOST_BODY_BYTES,
+    MOST_JSON_BYTES,
+    error_response,
+    event,
+    json_response,
+    parse_json,
+    read_body,
+    stream,
+    to_json,
+)
+from router.errors import Code, RequestError, invalid, quote
+
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+_MODEL_PATH = re.compile(
+    r"/v2/models/(?P<name>.+?)(/versions/(?P<version>[^/]+))?"
+    r"(/(?P<action>generate_stream|generate|infer|ready|config|stats|trace/setting))?"
+)
+_SERVER_STATE = re.compile(
+    r"/v2/(repository/models/.+|(system|cuda)sharedmemory/.+|(models/.+/)?trace/setting|logging)"
+)
+
+
+class HttpApi:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.route("*", "/v2", self._handle), web.route("*", "/v2/{path:.*}", self._handle)]
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        try:
+            return await self._route(request)
+        except RequestError as error:
+            return error_response(error)
+
+    async def _route(self, request: web.Request) -> web.StreamResponse:
+        endpoint, path = self._endpoint, request.path.rstrip("/")
+        if path in ("/v2/health/live", "/v2/health/ready"):
+            return web.Response(status=200 if path.endswith("live") or endpoint.gate.service.ready else 503)
+        client = endpoint.gate.admit(request.headers)
+        if _SERVER_STATE.fullmatch(path):
+            raise not_offered(quote(path))
+        if path == "/v2":
+            return json_response(write_message(SERVER_METADATA))
+        if path == "/v2/repository/index":
+            only_ready = parse_json(await read_body(request) or b"{}").get("ready", False)
+            entries = map(write_message, (await endpoint.index(client, bool(only_ready))).models)
+            return json_response([{key: value for key, value in entry.items() if value} for entry in entries])
+        if path == "/v2/models/stats":
+            return json_response(write_message(await endpoint.statistics(client, "", "")))
+        if not (match := _MODEL_PATH.fullmatch(path)):
+            raise RequestError(Code.NOT_FOUND, "Not Found")
+        name, version, action = match["name"], match["version"] or "", match["action"]
+        infers = action in ("generate_stream", "generate", "infer")
+        if request.method not in (("POST",) if infers else ("GET", "HEAD")):
+            return json_response({"error": "Method Not Allowed"}, 405, {"Allow": "POST" if infers else "GET"})
+        if infers:
+            return await self._infer(
+                request, client, pb.ModelInferRequest(model_name=name, model_version=version), action
+            )
+        return await self._describe(client, name, version, action)
+
+    async def _describe(self, client: Client, name: str, version: str, action: str | None) -> web.Response:
+        if action == "ready":
+            ready = await self._endpoint.ready(client, name, version)
+            return web.Response() if ready else error_response(invalid("Model version not ready"))
+        if action == "stats":
+            return json_response(write_message(await self._endpoint.statistics(client, name, version)))
+        model, _ = self._endpoint.model(client, name)
+        message = (await model.config(name, version)).config if action else await model.metadata(name, version)
+        return json_response(write_message(message))
+
+    async def _infer(
+        self, http: web.Request, client: Client, request: pb.ModelInferRequest, action: str
+    ) -> web.StreamResponse:
+        model, _ = self._endpoint.model(client, request.model_name)
+        reply: _HttpReply
+        if action == "infer":
+            reply = _InferReply(json_forms.read_infer(request, *await _split_body(http)))
+        else:
+            types = await model.input_types(request.model_name, request.model_version)
+            json_forms.read_generate(request, await read_body(http), types)
+            reply = _GenerateReply() if action == "generate" else _EventsReply()
+        call = self._endpoint.call(request, reply, Origin(http.headers, http.transport))
+        request = None  # it may be large, and the answer long
+        try:
+            return await reply.respond(http, call)
+        finally:
+            call.close()
+
+
+class _HttpReply(Reply):
+    single = True
+
+    def __init__(self) -> None:
+        super().__init__(Outlet())
+        self._headers = {"Content-Type": "application/json"}
+
+    async def respond(self, http: web.Request, call: Call) -> web.StreamResponse:
+        return web.Response(body=await self.outlet.next(), headers=self._all_headers(call))
+
+    def _name_worker(self, response: pb.ModelInferResponse) -> None:
+        self._headers[WORKER_HEADER] = response.parameters[WORKER].string_param
+
+    def _all_headers(self, call: Call) -> dict[str, str]:
+        return self._headers | {REQUEST_ID_HEADER: call.request_id}
+
+
+class _InferReply(_HttpReply):
+    route = "infer"
+
+    def __init__(self, binary: BinaryChoice) -> None:
+        super().__init__()
+        self._binary = binary
+
+    def encode(self, response: pb.ModelInferResponse) -> bytes:
+        self._name_worker(response)
+        header, raws = json_forms.write_infer(response, self._binary)
+        if raws:
+            self._headers |= {_HEADER_LENGTH: str(len(header)), "Content-Type": "application/octet-stream"}
+        return b"".join([header, *raws])
+
+
+class _GenerateReply(_HttpReply):
+    route = "generate"
+
+    def encode(self, response: pb.ModelInferResponse) -> bytes:
+        self._name_worker(response)
+        return to_json(write_generate(response))
+
+
+class _EventsReply(_HttpReply):
+    route, single = "generate_stream", False
+
+    def encode(self, response: pb.ModelInferResponse) -> bytes:
+        self._name_worker(response)
+        return event(write_generate(response))
+
+    def text_encoder(self, response: pb.ModelInferResponse) -> Callable[[str], bytes]:
+        body, name = write_generate(response), response.outputs[0].name
+        del body[name]
+        template = event(body | {name: 0}).replace(b"%", b"%%").removesuffix(b"0}\n\n") + b"%b}\n\n"
+        return lambda text: template % to_json(text)
+
+    async def respond(self, http: web.Request, call: Call) -> web.StreamResponse:
+        def response() -> web.StreamResponse:
+            return web.StreamResponse(headers=self._all_headers(call) | EVENT_STREAM_HEADERS)
+
+        return await stream(http, self.outlet, response, lambda error: event({"error": error.message}))
+
+
+async def _split_body(http: web.Request) -> tuple[bytes, memoryview]:
+    """The JSON, and the tensors' bytes after it."""
+    length = http.headers.get(_HEADER_LENGTH)
+    body = await read_body(http, MOST_JSON_BYTES if length is None else MOST_BODY_BYTES)
+    if length is None:
+        return body, memoryview(b"")
+    if not re.fullmatch("[0-9]{1,10}", length) or not 0 < int(length) <= min(len(body), MOST_JSON_BYTES):
+        raise invalid(f"{_HEADER_LENGTH} is {quote(length)}; it must be the length of the JSON that starts the body")
+    return body[: int(length)], memoryview(body)[int(length) :]

@@ -1,0 +1,38 @@
+"""How one request's responses reach its client. Each transport has its own kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from tritonclient.grpc import service_pb2 as pb
+
+from router.api.outlet import Outlet
+from router.errors import RequestError
+
+FINAL = "triton_final_response"
+WORKER = "router_worker"
+
+
+class Reply(ABC):
+    route: str  # the call that the client made, as Triton names it
+    single: bool  # it takes exactly one response
+
+    def __init__(self, outlet: Outlet) -> None:
+        self.outlet = outlet
+
+    @abstractmethod
+    def encode(self, response: pb.ModelInferResponse) -> bytes:
+        """It has the parameters FINAL and WORKER, which a transport may move or leave out."""
+
+    def text_encoder(self, response: pb.ModelInferResponse) -> Callable[[str], bytes]:
+        """A quick way to encode `response` again and again, with another string as its first output."""
+        raise NotImplementedError
+
+    def end(self, error: RequestError | None) -> None:
+        self.outlet.close(error)
+
+
+def mark(response: pb.ModelInferResponse, worker: str, final: bool) -> pb.ModelInferResponse:
+    """perf_analyzer takes a response without the flag to be final, so it is set either way."""
+    response.parameters[FINAL].bool_param = final
+    response.parameters[WORKER].string_param = worker
+    return response

@@ -1,0 +1,1 @@
+"""OpenAI's API, on our own workers and in front of other servers."""

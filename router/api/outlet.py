@@ -1,0 +1,77 @@
+"""The messages that wait for one client's connection."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from router.errors import Code, RequestError
+
+Make = Callable[[], bytes]
+
+_MOST_BYTES = 1 << 20
+_MOST_MESSAGES = 16_384
+SLOW_READER_S = 60.0
+
+
+class Outlet:
+    """A message may be offered unmade, so that tokens which come while it waits can still join it."""
+
+    __slots__ = ("_bytes", "_closed", "_error", "_room", "_waiting", "_wake", "write_now")
+
+    def __init__(self) -> None:
+        self.write_now: Callable[[Make | bytes], bool] | None = None  # a way past the queue, if the socket has room
+        self._waiting: deque[Make | bytes] = deque()
+        self._bytes = 0
+        self._wake: asyncio.Future[None] | None = None
+        self._room: asyncio.Event | None = None
+        self._closed = False
+        self._error: RequestError | None = None
+
+    def put(self, message: Make | bytes) -> None:
+        if self._closed or (self.write_now and not self._waiting and self.write_now(message)):
+            return
+        self._waiting.append(message)
+        if isinstance(message, bytes):
+            self._bytes += len(message)
+        self._wake_reader()
+
+    def close(self, error: RequestError | None = None) -> None:
+        """The reader gets what is waiting, and then the end or the error."""
+        if not self._closed:
+            self._closed, self._error = True, error
+            self._wake_reader()
+
+    @property
+    def full(self) -> bool:
+        return self._bytes > _MOST_BYTES or len(self._waiting) > _MOST_MESSAGES
+
+    async def room(self) -> None:
+        """For whoever could otherwise fill it without bound. Raises if the client reads nothing for too long."""
+        while self.full:
+            self._room = self._room or asyncio.Event()
+            self._room.clear()
+            try:
+                await asyncio.wait_for(self._room.wait(), SLOW_READER_S)
+            except asyncio.TimeoutError:
+                raise RequestError(Code.CANCELLED, f"the client read nothing for {SLOW_READER_S:g} s") from None
+
+    async def next(self) -> bytes | None:
+        """None is the end."""
+        while not self._waiting:
+            if self._error:
+                raise self._error
+            if self._closed:
+                return None
+            self._wake = asyncio.get_running_loop().create_future()
+            await self._wake
+        message = self._waiting.popleft()
+        if self._room:
+            self._room.set()
+        if isinstance(message, bytes):
+            self._bytes -= len(message)
+            return message
+        return message()
+
+    def _wake_reader(self) -> None:
+        if self._wake and not self._wake.done():
+            self._wake.set_result(None)

@@ -1,0 +1,120 @@
+"""What the HTTP APIs share: bodies, statuses and event streams."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from router.api.outlet import Make, Outlet
+from router.errors import Code, RequestError, invalid
+
+MOST_JSON_BYTES = 64 << 20
+MOST_BODY_BYTES = 2**31 - 1  # with binary tensors: what a gRPC message can hold
+
+STATUSES = {
+    Code.INVALID_ARGUMENT: 400,
+    Code.UNAUTHENTICATED: 401,
+    Code.PERMISSION_DENIED: 403,
+    Code.NOT_FOUND: 404,
+    Code.ALREADY_EXISTS: 409,
+    Code.RESOURCE_EXHAUSTED: 429,
+    Code.CANCELLED: 499,
+    Code.UNKNOWN: 500,
+    Code.INTERNAL: 500,
+    Code.UNIMPLEMENTED: 501,
+    Code.UNAVAILABLE: 503,
+    Code.DEADLINE_EXCEEDED: 504,
+}
+EVENT_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or an NGINX in front holds tokens back
+}
+
+to_json = msgspec.json.Encoder().encode
+
+
+class TooLarge(RequestError):
+    pass
+
+
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(body=to_json(body), status=status, headers=headers, content_type="application/json")
+
+
+def error_response(error: RequestError, body: object = None) -> web.Response:
+    """The default body is Triton's."""
+    status = 413 if isinstance(error, TooLarge) else STATUSES[error.code]
+    headers = (
+        {"Retry-After": "1"} if status in (429, 503) else {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    )
+    return json_response(body or {"error": error.message}, status, headers)
+
+
+def event(body: object) -> bytes:
+    return b"data: %b\n\n" % to_json(body)
+
+
+async def read_body(request: web.Request, most_bytes: int = MOST_JSON_BYTES) -> bytes:
+    chunks: list[bytes] = []
+    size = 0
+    try:
+        while (request.content_length or 0) <= most_bytes >= size:
+            if not (chunk := await request.content.readany()):
+                return b"".join(chunks)
+            chunks.append(chunk)
+            size += len(chunk)
+    except web.RequestPayloadError as error:
+        raise invalid("the request's body is not encoded as its headers say") from error
+    raise TooLarge(Code.INVALID_ARGUMENT, f"the request's body is over the limit of {round(most_bytes / 2**20)} MiB")
+
+
+def parse_json(body: bytes, kind: Any = dict[str, Any]) -> Any:
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
+    except msgspec.ValidationError as error:
+        raise invalid(f"the request is not valid: {str(error)[:300]}") from error
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"the request's body is not valid JSON: {error}") from error
+
+
+async def stream(
+    request: web.Request,
+    outlet: Outlet,
+    make_response: Callable[[], web.StreamResponse],
+    encode_error: Callable[[RequestError], bytes],
+) -> web.StreamResponse:
+    """The status waits for the first message, so an error before it is raised here, and a later one is an event."""
+    message = await outlet.next()
+    response = make_response()
+    try:
+        await response.prepare(request)
+        outlet.write_now = _direct_writer(request, response)
+        try:
+            while message is not None:
+                await response.write(message)
+                message = await outlet.next()
+        except RequestError as error:
+            await response.write(encode_error(error))
+    except ConnectionError:
+        pass
+    finally:
+        outlet.write_now = None
+    return response
+
+
+def _direct_writer(request: web.Request, response: web.StreamResponse) -> Callable[[Make | bytes], bool] | None:
+    """Writing from the worker's frame, without waking the handler's task, halves the cost of a token."""
+    transport = request.transport
+    if transport is None or response.headers.get("Transfer-Encoding") != "chunked":
+        return None
+
+    def write(message: Make | bytes) -> bool:
+        if transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        if data := message if isinstance(message, bytes) else message():
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
+    return write

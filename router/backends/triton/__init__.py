@@ -1,0 +1,1 @@
+"""Servers that speak Triton's protocol."""
