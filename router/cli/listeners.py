@@ -1,0 +1,73 @@
+"""Opens the router's three ports."""
+
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import grpc
+from aiohttp import web
+
+from router.config.schema import Config, Tls
+from router.errors import SetupError
+
+_BACKLOG = 8192
+_GRPC_OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second router would silently share the port
+    "grpc.max_receive_message_length": 2**31 - 1,
+    "grpc.max_send_message_length": 2**31 - 1,
+    # Clients may ping as often as they like, on an idle connection too.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.max_ping_strikes": 0,
+    # By default grpc cancels calls at random once 1,000 wait to be accepted. Our own queue does the refusing.
+    "grpc.server.max_pending_requests": 100_000,
+    "grpc.server.max_pending_requests_hard_limit": 100_000,
+}
+
+
+@asynccontextmanager
+async def listening(
+    config: Config, http: list[web.RouteDef], rpc: list[grpc.GenericRpcHandler], admin: list[web.RouteDef]
+) -> AsyncIterator[None]:
+    listen, tls = config.listen, config.tls
+    async with AsyncExitStack() as stack:
+        # A client that leaves cancels its request, but an operator who leaves does not cancel a restart.
+        for port, routes, inference in ((listen.http_port, http, True), (listen.metrics_port, admin, False)):
+            app = web.Application()
+            app.add_routes(routes)
+            runner = web.AppRunner(app, access_log=None, handler_cancellation=inference, shutdown_timeout=1)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            context = _ssl_context(tls, check_clients=inference) if tls else None
+            try:
+                await web.TCPSite(runner, listen.host, port, backlog=_BACKLOG, ssl_context=context).start()
+            except OSError as error:
+                raise SetupError(f"cannot listen on {listen.host} port {port}: {error.strerror}") from error
+        server = grpc.aio.server(handlers=rpc, options=list(_GRPC_OPTIONS.items()))
+        address = listen.address(listen.grpc_port)
+        try:
+            server.add_secure_port(address, _credentials(tls)) if tls else server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise SetupError(f"cannot listen on {listen.host} port {listen.grpc_port} for gRPC") from error
+        await server.start()
+        stack.push_async_callback(server.stop, 1)
+        yield
+
+
+def _ssl_context(tls: Tls, check_clients: bool) -> ssl.SSLContext:
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(tls.cert, tls.key, password="")
+        if tls.client_ca and check_clients:
+            context.load_verify_locations(tls.client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
+    except OSError as error:
+        files = ", ".join(filter(None, (tls.cert, tls.key, tls.client_ca)))
+        raise SetupError(f"tls: {files} must be readable PEM files, with an unencrypted key ({error})") from error
+    return context
+
+
+def _credentials(tls: Tls) -> grpc.ServerCredentials:
+    pair = Path(tls.key).read_bytes(), Path(tls.cert).read_bytes()
+    client_ca = Path(tls.client_ca).read_bytes() if tls.client_ca else None
+    return grpc.ssl_server_credentials([pair], client_ca, require_client_auth=client_ca is not None)

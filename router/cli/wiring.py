@@ -1,0 +1,73 @@
+"""Which backend reaches each engine, and which API serves it."""
+
+import sys
+from pathlib import Path
+
+import grpc
+from aiohttp import web
+
+from router.adapters.catalogue import Catalogue
+from router.api.access import Gate
+from router.api.kserve.endpoint import Endpoint, Kinds
+from router.api.kserve.grpc_api import GrpcApi
+from router.api.kserve.http_api import HttpApi
+from router.api.kserve.own import OwnModel
+from router.api.kserve.servers import ServerModel
+from router.api.openai.http_api import OpenAiApi
+from router.backends.base import Backend, Watcher
+from router.backends.openai.backend import OpenAiBackend
+from router.backends.own import OwnBackend
+from router.backends.triton.backend import TritonBackend
+from router.config.schema import Adapters, Config
+from router.config.state import store_folder
+from router.dispatch.pool import Pool, Wiring
+from router.errors import SetupError, suggest
+from router.model.encoder import Encoder
+from router.plan import ModelPlan
+from router.supervisor.launch import python_env
+
+_SERVER_BACKENDS: dict[str, type[TritonBackend | OpenAiBackend]] = {"triton": TritonBackend, "openai": OpenAiBackend}
+_KSERVE_MODELS: Kinds = {"trtllm": OwnModel, "torch": OwnModel, "sim": OwnModel, "triton": ServerModel}
+
+
+def connect(address: str, watcher: Watcher, pool: Pool) -> Backend:
+    if server := _SERVER_BACKENDS.get(pool.plan.engine):
+        return server(address, watcher, pool.plan.settings, pool.catalogue)
+    return OwnBackend(address, watcher, pool.plan.settings, pool.config.share_messages)
+
+
+def inference_apis(gate: Gate) -> tuple[list[web.RouteDef], list[grpc.GenericRpcHandler]]:
+    endpoint = Endpoint(gate, _KSERVE_MODELS)
+    return HttpApi(endpoint).routes() + OpenAiApi(gate).routes(), [GrpcApi(endpoint).handler()]
+
+
+async def open_pool(wiring: Wiring, model: ModelPlan, config: Config, run_folder: Path) -> Pool:
+    settings, spec = model.settings, model.spec
+    adapters = settings.adapters or Adapters()
+    store = Path(adapters.store) if adapters.store else store_folder(config.listen.grpc_port, model.name)
+    env = python_env(run_folder) | settings.env
+    encoder = Encoder(spec.tokenizer, settings.python or sys.executable, env) if spec else None
+    pool = Pool(model, config, Catalogue(adapters, store, spec), encoder, wiring)
+    try:
+        await pool.catalogue.open()
+        _check_pinned(pool, adapters.pinned)
+        if encoder:
+            await encoder.open()
+    except SetupError as error:
+        pool.close()
+        raise SetupError(f"models.{model.name}: {error}") from error
+    pool.spawn(pool.catalogue.watch())
+    if adapters.pinned:
+        pool.spawn(pool.warmth.keep_pinned())
+    return pool
+
+
+def _check_pinned(pool: Pool, pinned: list[str]) -> None:
+    for name in pinned:
+        if name not in pool.catalogue:
+            raise SetupError(
+                f"adapters.pinned: there is no adapter {name!r}; {suggest(name, pool.catalogue.names()[:1000])}"
+            )
+    slots = pool.plan.spec.slots if pool.plan.spec else None
+    if pinned and slots and len(pinned) >= min(slots.host, (slots.lifetime or 1 << 60) / 2):
+        raise SetupError(f"adapters.pinned: {len(pinned)} leave no room for others; raise `host_slots` ({slots.host})")
