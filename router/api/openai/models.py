@@ -1,0 +1,61 @@
+"""The names that a client may give as `model`."""
+
+import time
+from typing import Any
+
+from router.api.access import Client
+from router.config.schema import TRITON_NAMES
+from router.dispatch.pool import Pool
+from router.dispatch.service import Target
+from router.errors import Code, RequestError, invalid, quote
+
+_STARTED_UNIX_S = int(time.time())
+
+
+def list_models(client: Client) -> dict[str, dict[str, Any]]:
+    """By name. Models come before adapters, since tools take the first for the model."""
+    pools = _usable_pools(client)
+    cards = {name: _card(name, pool, None) for pool in pools for name in _model_names(client, pool)}
+    for pool in pools:
+        offered = {name for worker in pool.workers.values() for name in worker.adapters}
+        for name in sorted(offered.union(pool.catalogue.names())):
+            if name not in cards and client.may_use(pool.name, name):
+                cards[name] = _card(name, pool, pool.name)
+    return cards
+
+
+def find_model(client: Client, name: object) -> Target:
+    if name is None or name == "":
+        if len(pools := _usable_pools(client)) != 1:
+            raise invalid("'model' is missing; GET /v1/models lists the names")
+        return Target(pools[0], None)
+    if not isinstance(name, str):
+        raise invalid(f"'model' must be a string, not {quote(name)}")
+    if (target := client.find(name)) is None:
+        raise unknown_model(client, name)
+    if target.pool.plan.engine == "triton":
+        raise invalid(f"{quote(name)} runs on Triton servers, which are reached in Triton's protocol: use /v2/ or gRPC")
+    return target
+
+
+def unknown_model(client: Client, name: str) -> RequestError:
+    for pool in _usable_pools(client):
+        if pool.plan.engine == "openai" and not pool.ready and not any(w.models for w in pool.workers.values()):
+            return pool.unavailable()  # its servers may yet turn out to have the name
+    return RequestError(Code.NOT_FOUND, f"the model {quote(name)} does not exist; GET /v1/models lists those that do")
+
+
+def _usable_pools(client: Client) -> list[Pool]:
+    return [
+        pool for pool in client.service.pools.values() if pool.plan.engine != "triton" and client.may_use(pool.name)
+    ]
+
+
+def _model_names(client: Client, pool: Pool) -> list[str]:
+    aliases = [name for name, owner in client.service.names.items() if owner is pool and name not in TRITON_NAMES]
+    return [*sorted({name for worker in pool.workers.values() for name in worker.models}), pool.name, *aliases]
+
+
+def _card(name: str, pool: Pool, parent: str | None) -> dict[str, Any]:
+    card = {"id": name, "object": "model", "created": _STARTED_UNIX_S, "owned_by": "trtllm-router", "parent": parent}
+    return card | {"max_model_len": pool.hello.limits.max_seq_len if pool.hello else None}
