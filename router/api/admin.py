@@ -13,6 +13,7 @@ from router.api.web import error_response, json_response, parse_json, read_body
 from router.dispatch.pool import Pool
 from router.dispatch.service import Service
 from router.dispatch.status import describe
+from router.dispatch.verify import Options, verify
 from router.errors import Code, RequestError, invalid, quote, suggest
 
 Handler = Callable[[web.Request], Awaitable[Any]]
@@ -40,6 +41,7 @@ class Admin:
             self.route("POST", "/admin/drain", self._drain),
             self.route("POST", "/admin/restart", self._restart),
             self.route("POST", "/admin/reload", lambda _: self._reload()),
+            self.route("POST", "/admin/verify", self._verify),
             self.route("GET", "/admin/adapters", self._list_adapters),
             self.route("POST", "/admin/adapters", self._add_adapter),
             self.route("DELETE", "/admin/adapters/{name}", self._remove_adapter),
@@ -88,6 +90,9 @@ class Admin:
 
     async def _restart(self, request: web.Request) -> None:
         await self._service.restart(parse_json(await read_body(request) or b"{}", _Workers).workers)
+
+    async def _verify(self, request: web.Request) -> object:
+        return await verify(self.pool(request), parse_json(await read_body(request) or b"{}", Options))
 
     async def _list_adapters(self, request: web.Request) -> object:
         pools = [self.pool(request)] if "model" in request.query else self._service.pools.values()

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from router import __version__
-from router.cli import operate, serve
+from router.cli import operate, serve, verify
 from router.errors import SetupError
 
 
@@ -26,5 +26,5 @@ def main() -> None:
     """One Triton- and OpenAI-compatible endpoint for all the GPUs of a host."""
 
 
-for command in (serve.serve, serve.check, *operate.COMMANDS):
+for command in (serve.serve, serve.check, *operate.COMMANDS, verify.verify):
     main.add_command(command)
