@@ -1,9 +1,12 @@
 """Opens the router's three ports."""
 
+import asyncio
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import grpc
 from aiohttp import web
@@ -40,10 +43,15 @@ async def listening(
             stack.push_async_callback(runner.cleanup)
             context = _ssl_context(tls, check_clients=inference) if tls else None
             try:
-                await web.TCPSite(runner, listen.host, port, backlog=_BACKLOG, ssl_context=context).start()
+                accept = partial(_accept, runner.server, listen.max_connections)
+                site = await asyncio.get_running_loop().create_server(
+                    accept, listen.host, port, backlog=_BACKLOG, ssl=context
+                )
             except OSError as error:
                 raise SetupError(f"cannot listen on {listen.host} port {port}: {error.strerror}") from error
-        server = grpc.aio.server(handlers=rpc, options=list(_GRPC_OPTIONS.items()))
+            stack.callback(site.close)
+        options = _GRPC_OPTIONS | {"grpc.max_allowed_incoming_connections": listen.max_connections}
+        server = grpc.aio.server(handlers=rpc, options=list(options.items()))
         address = listen.address(listen.grpc_port)
         try:
             server.add_secure_port(address, _credentials(tls)) if tls else server.add_insecure_port(address)
@@ -52,6 +60,17 @@ async def listening(
         await server.start()
         stack.push_async_callback(server.stop, 1)
         yield
+
+
+def _accept(server: web.Server | None, most_connections: int) -> asyncio.BaseProtocol:
+    assert server
+    return server() if len(server.connections) < most_connections else _TurnAway()
+
+
+class _TurnAway(asyncio.Protocol):
+    def connection_made(self, transport: Any) -> None:
+        transport.write(b"HTTP/1.1 503 Too Many Connections\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n")
+        transport.close()
 
 
 def _ssl_context(tls: Tls, check_clients: bool) -> ssl.SSLContext:

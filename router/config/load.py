@@ -44,11 +44,20 @@ def parse_config(data: Any) -> Config:
     """Raises Mistake, a SetupError that knows its place."""
     if isinstance(data, dict) and isinstance(models := data.get("models"), dict):
         # One at a time, because msgspec leaves a mapping's keys out of its messages.
-        models = {str(name): _convert(model, Model, ("models", str(name))) for name, model in models.items()}
+        models = {
+            str(name): _convert(_env_as_text(model), Model, ("models", str(name))) for name, model in models.items()
+        }
         data = {key: value for key, value in data.items() if value is not None} | {"models": models}
     config: Config = _convert(data, Config, ())
     check_rules(config)
     return config
+
+
+def _env_as_text(model: Any) -> Any:
+    """People write `OMP_NUM_THREADS: 4`."""
+    if isinstance(model, dict) and isinstance(env := model.get("env"), dict):
+        return model | {"env": {name: str(value) if type(value) is int else value for name, value in env.items()}}
+    return model
 
 
 def _convert(data: Any, kind: type, place: Place) -> Any:
