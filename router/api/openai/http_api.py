@@ -3,7 +3,8 @@
 from aiohttp import web
 
 from router.api.access import Client, Gate
-from router.api.openai import servers
+from router.api.openai import own, servers
+from router.api.openai.conversation import Conversations
 from router.api.openai.errors import error_body
 from router.api.openai.models import find_model, list_models, unknown_model
 from router.api.web import error_response, json_response, parse_json, read_body
@@ -15,6 +16,7 @@ _MODELS = "/v1/models"
 class OpenAiApi:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
+        self._conversations = Conversations()
 
     def routes(self) -> list[web.RouteDef]:
         others = [web.post(path, self._handle) for path in servers.ROUTES if not path.startswith("/v1/")]
@@ -44,7 +46,13 @@ class OpenAiApi:
         target = find_model(client, body.get("model"))
         if target.pool.plan.engine == "openai":
             return await servers.forward(http, client, target, body)
-        raise RequestError(Code.UNIMPLEMENTED, f"model {target.pool.name!r} does not serve {path}")
+        if path not in own.ROUTES:
+            message = f"model {target.pool.name!r} only generates text, on {' and '.join(own.ROUTES)}, not {path}"
+            raise RequestError(Code.UNIMPLEMENTED, message)
+        try:
+            return await own.Call(client, target, self._conversations).serve(http, body)
+        except RecursionError as error:
+            raise invalid("the request is nested too deeply") from error
 
 
 def _describe(client: Client, name: str) -> web.Response:

@@ -1,0 +1,153 @@
+"""Answers in OpenAI's wire format, whole or as events."""
+
+import random
+import time
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from router.api.openai.fields import Fields
+from router.api.openai.tool_calls import Reader
+from router.api.outlet import Outlet
+from router.api.web import event, to_json
+from router.errors import RequestError
+from router.messages import Delta
+
+_DONE = b"data: [DONE]\n\n"
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+Json = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Choice:
+    echo: str = ""
+    reader: Reader | None = None
+    begun: bool = False
+    offset: int = 0  # of the next token, in characters
+    template: bytes = b""  # the event for a piece that is only text, if nothing else must be done for one
+
+
+class Reply:
+    """A `Format` for `Answers`."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    piece_object: ClassVar[str]
+
+    def __init__(self, fields: Fields, model: str, prompt_tokens: int, choices: list[Choice]) -> None:
+        self.outlet = Outlet()
+        self.worker = ""  # the first to answer
+        self._choices = choices
+        self._head = {
+            "id": f"{self.id_prefix}-{random.getrandbits(128):032x}",
+            "object": self.piece_object if fields.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._prompt_tokens = prompt_tokens
+        self._made_tokens = 0
+        self._ends_with_usage = fields.stream_options.include_usage
+        self._always_usage = fields.stream_options.continuous_usage_stats
+
+    def piece(self, index: int, delta: Delta, worker: str, last: bool) -> bytes:
+        self._made_tokens += len(delta.tokens)
+        choice = self._choices[index]
+        if choice.template and not delta.finish and not delta.logprobs:
+            return choice.template % to_json(delta.text)
+        self.worker = self.worker or worker
+        data = self._event([self._choice(index, delta, streamed=True)])
+        if not choice.begun and not delta.finish and not choice.reader and not self._always_usage:
+            choice.template = self._template(index)
+        choice.begun = True
+        if last and self._ends_with_usage:
+            data += event(self._head | {"choices": [], "usage": self._usage()})
+        return data + _DONE if last else data
+
+    def whole(self, answers: list[Delta], worker: str) -> bytes:
+        self.worker, self._made_tokens = worker, sum(len(answer.tokens) for answer in answers)
+        choices = [self._choice(index, answer, streamed=False) for index, answer in enumerate(answers)]
+        return to_json(self._head | {"choices": choices, "usage": self._usage()})
+
+    def end(self, error: RequestError | None) -> None:
+        self.outlet.close(error)
+
+    def _content(self, choice: Choice, delta: Delta, streamed: bool) -> Json:
+        raise NotImplementedError
+
+    def _only_text(self, text: str) -> Json:
+        raise NotImplementedError
+
+    def _choice(self, index: int, delta: Delta, streamed: bool) -> Json:
+        choice = self._choices[index]
+        content = self._content(choice, delta, streamed)
+        called = delta.finish == "stop" and choice.reader and choice.reader.called
+        return _choice(index, content, "tool_calls" if called else delta.finish)
+
+    def _template(self, index: int) -> bytes:
+        sample = self._event([_choice(index, self._only_text(""), None)]).replace(b"%", b"%%")
+        return b"%b".join(sample.rsplit(b'""', 1))
+
+    def _event(self, choices: list[Json]) -> bytes:
+        usage = {"usage": self._usage()} if self._always_usage else {"usage": None} if self._ends_with_usage else {}
+        return event(self._head | {"choices": choices} | usage)
+
+    def _usage(self) -> Json:
+        prompt, made = self._prompt_tokens, self._made_tokens
+        return {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, piece_object = "cmpl", "text_completion", "text_completion"
+
+    def _only_text(self, text: str) -> Json:
+        return {"text": text}
+
+    def _content(self, choice: Choice, delta: Delta, streamed: bool) -> Json:
+        content = self._only_text(delta.text if choice.begun else choice.echo + delta.text)
+        if (entries := delta.logprobs) is not None:
+            offsets = []
+            for entry in entries:
+                offsets.append(choice.offset)
+                choice.offset += len(entry.token)
+            # The chosen token is always among the top ones. Where two have one text, the likelier stands.
+            tops = [{e.token: e.logprob} | dict(reversed(e.alternatives)) for e in entries]
+            content["logprobs"] = {
+                "tokens": [entry.token for entry in entries],
+                "token_logprobs": [max(entry.logprob, _LEAST_LOGPROB) for entry in entries],
+                "top_logprobs": [{token: max(p, _LEAST_LOGPROB) for token, p in top.items()} for top in tops],
+                "text_offset": offsets,
+            }
+        return content
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _only_text(self, text: str) -> Json:
+        return {"delta": {"content": text}}
+
+    def _content(self, choice: Choice, delta: Delta, streamed: bool) -> Json:
+        text, calls = choice.reader.add(delta.text, bool(delta.finish)) if choice.reader else (delta.text, [])
+        message: Json = {} if choice.begun else {"role": "assistant"}
+        message["content"] = text if text or not calls else None
+        if calls:
+            message["tool_calls"] = calls
+            for call in () if streamed else calls:
+                del call["index"]
+        content = {"delta" if streamed else "message": message}
+        if delta.logprobs is not None:
+            entries = [
+                _logprob(entry.token, entry.logprob) | {"top_logprobs": [_logprob(*top) for top in entry.alternatives]}
+                for entry in delta.logprobs
+            ]
+            content["logprobs"] = {"content": entries}
+        return content
+
+
+def _choice(index: int, content: Json, finish: str | None) -> Json:
+    return {"index": index, "logprobs": None} | content | {"finish_reason": finish}
+
+
+def _logprob(token: str, logprob: float) -> Json:
+    known = "\ufffd" not in token  # a token that is part of a character has lost its bytes
+    return {"token": token, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(token.encode()) if known else None}
