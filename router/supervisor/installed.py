@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from functools import cache
@@ -12,6 +11,7 @@ from msgspec import Struct
 
 from router.config.schema import Model
 from router.errors import SetupError
+from router.model import releases
 
 _PROBE = """
 import importlib.metadata as metadata, importlib.util as util, json
@@ -28,21 +28,16 @@ class Installed(Struct):
 
     @property
     def loads_built_engines(self) -> bool:
-        return self._release() < (1, 3)
+        return releases.parse(self.trtllm_version) < releases.WITHOUT_BUILT_ENGINES
 
     @property
     def leaks_adapters(self) -> bool:
-        """The fix came among 1.3's earlier release candidates. An unknown version counts as leaking."""
-        candidate = re.match(r"1\.3\.0rc(\d+)", self.trtllm_version)
-        return self._release() < (1, 3) or bool(candidate and int(candidate[1]) < 29)
+        return releases.parse(self.trtllm_version) < releases.MENDED
 
     def has_architecture(self, model_type: str) -> bool:
         """Both real engines read a checkpoint's config through transformers."""
         origin = self.packages.get("transformers")
         return bool(origin and model_type and (Path(origin).parent / "models" / model_type.replace("-", "_")).is_dir())
-
-    def _release(self) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d+", self.trtllm_version)[:2]))
 
 
 def find_installed(settings: Model) -> Installed:

@@ -33,7 +33,7 @@ def load(spec: EngineSpec, tokenizer: Tokenizer) -> TorchEngine | None:
     if group.rank:
         group.follow(model)
         return None
-    slots = spec.slots if spec.ranks == 1 else None  # peft cannot mix adapters in a batch on sharded layers
+    slots = spec.slots if spec.ranks == 1 else None  # adapters are not split over ranks
     limits = Limits(
         max_batch_size=spec.max_batch_size,
         max_seq_len=model.max_seq_len,

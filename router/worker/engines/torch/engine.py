@@ -113,7 +113,7 @@ class TorchEngine:
                 room -= len(tokens)
                 cells = sequence.cells[: sequence.cached + len(tokens)]
                 batch.append((sequence, Piece(tokens, cells, sequence.adapter)))
-        return batch
+        return sorted(batch, key=lambda pair: pair[0].adapter or "")
 
     async def _advance(self, batch: list[tuple[_Sequence, Piece]]) -> list[Tokens | Failure]:
         try:

@@ -1,13 +1,18 @@
-"""Adapters as peft layers inside the model."""
+"""Adapters, added to the outputs of the model's linear modules.
 
+peft's own mixed batches copy a list of rows to the GPU, and wait for it, for each adapter in each module. Here an
+adapter's rows are a slice, so a step never waits.
+"""
+
+import math
 import re
-from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import peft
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -15,73 +20,80 @@ from transformers.pytorch_utils import Conv1D
 from router.model.shape import read_json
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.(lora_[AB])\.weight")
-# The router has refused adapters that need more; some other settings would make peft change the base model.
-_SETTINGS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out")
 
 
-@dataclass(slots=True)
-class HostAdapter:
-    settings: dict[str, Any]
-    modules: dict[str, dict[str, Tensor]]  # a module's path -> its lora_A and lora_B
+class _Update(NamedTuple):
+    down: Tensor  # [inputs, rank]
+    up: Tensor  # [rank, outputs]
+    scale: float
+
+
+Updates = dict[str, _Update]  # one adapter, by its modules' paths
 
 
 class Lora:
     def __init__(self, model: Any) -> None:
-        self._model = model
         self._dtype, self._device = model.dtype, model.device
         head = model.get_output_embeddings()  # it sees only some rows of a batch
-        self._paths = {path for path, module in model.named_modules() if _is_linear(module) and module is not head}
-        self._layers: set[Any] = set()
-        self._names: list[str] = []
+        linears = ((path, module) for path, module in model.named_modules() if module is not head)
+        self._modules = {path: module for path, module in linears if isinstance(module, torch.nn.Linear | Conv1D)}
+        self._hooked: set[str] = set()
+        self._loaded: dict[str, Updates] = {}
+        self._runs: list[tuple[Updates, slice]] = []
+        self._rows = 0
 
-    def read(self, folder: str) -> HostAdapter:
-        """Safe beside a running step."""
+    def read(self, folder: str) -> Updates:
+        """Into host memory. Safe beside a running step."""
         config = read_json(Path(folder, "adapter_config.json"))
-        modules: dict[str, dict[str, Tensor]] = {}
+        halves: dict[str, dict[str, Tensor]] = {}
         for name, tensor in load_file(Path(folder, "adapter_model.safetensors")).items():
-            if not (match := _TENSOR_NAME.fullmatch(name)) or match[1] not in self._paths:
+            if not (match := _TENSOR_NAME.fullmatch(name)) or match[1] not in self._modules:
                 raise ValueError(f"its tensor {name} matches no linear module in the model's layers")
-            modules.setdefault(match[1], {})[match[2]] = tensor.to(self._dtype, copy=True)  # else it maps the file
-        if not modules or "r" not in config:
+            halves.setdefault(match[1], {})[match[2]] = tensor.to(self._dtype, copy=True)  # else it maps the file
+        if not halves or "r" not in config:
             raise ValueError("it has no tensors, or no rank in adapter_config.json")
-        return HostAdapter({name: config[name] for name in _SETTINGS if config.get(name) is not None}, modules)
+        return {path: self._update(path, tensors, config) for path, tensors in halves.items()}
 
-    def add(self, name: str, adapter: HostAdapter) -> None:
-        targets = "|".join(map(re.escape, adapter.modules))
-        config = peft.LoraConfig(**adapter.settings, target_modules=targets, init_lora_weights=False)
-        try:
-            peft.inject_adapter_in_model(config, self._model, name, low_cpu_mem_usage=True)
-            for path, tensors in adapter.modules.items():
-                for half in ("lora_A", "lora_B"):
-                    linear = self._model.get_submodule(f"{path}.{half}.{name}")
-                    if half not in tensors or tensors[half].shape != linear.weight.shape:
-                        raise ValueError(f"{path} needs a {half} of shape {list(linear.weight.shape)}")
-                    linear.weight = torch.nn.Parameter(tensors[half].to(self._device), requires_grad=False)
-        except Exception:
-            self._hook_new_layers()
-            self.remove(name)
-            raise
-        self._hook_new_layers()
+    def add(self, name: str, adapter: Updates) -> None:
+        def put(tensor: Tensor) -> Tensor:
+            return tensor.to(self._device, non_blocking=True)
+
+        self._loaded[name] = {path: _Update(put(down), put(up), scale) for path, (down, up, scale) in adapter.items()}
+        for path in adapter.keys() - self._hooked:
+            self._hooked.add(path)
+            self._modules[path].register_forward_hook(partial(self._apply, path))
 
     def remove(self, name: str) -> None:
-        for layer in self._layers:
-            layer.delete_adapter(name)
-        getattr(self._model, "peft_config", {}).pop(name, None)
+        del self._loaded[name]
+        self._runs = []
 
     def choose(self, names: list[str | None]) -> None:
-        """The adapter for each row of the next batch."""
-        self._names = [name or "__base__" for name in names]
+        """The adapter for each row of the next batch. It is quickest with each adapter's rows together."""
+        self._runs, self._rows = [], 0
+        for name, run in groupby(names):
+            start, self._rows = self._rows, self._rows + len(list(run))
+            if name:
+                self._runs.append((self._loaded[name], slice(start, self._rows)))
 
-    def _hook_new_layers(self) -> None:
-        """PeftModel would walk the whole model at every step to do this."""
-        for layer in self._model.modules():
-            if isinstance(layer, LoraLayer) and layer not in self._layers:
-                self._layers.add(layer)
-                layer.register_forward_pre_hook(self._pass_names, with_kwargs=True)
+    def _apply(self, path: str, module: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        if runs := [(adapter[path], rows) for adapter, rows in self._runs if path in adapter]:
+            # These fail for a module that sees only some rows, as an expert does.
+            inputs = arguments[0].reshape(self._rows, arguments[0].shape[-1])
+            outputs = output.view(self._rows, output.shape[-1])
+            for (down, up, scale), rows in runs:
+                outputs[rows].addmm_(inputs[rows] @ down, up, alpha=scale)
 
-    def _pass_names(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return args, kwargs | {"adapter_names": self._names}
+    def _update(self, path: str, tensors: dict[str, Tensor], config: dict[str, Any]) -> _Update:
+        def setting(name: str, pattern_name: str) -> Any:
+            pattern = config.get(pattern_name) or {}
+            return pattern.get(get_pattern_key(list(pattern), path), config[name])
 
-
-def _is_linear(module: Any) -> bool:
-    return isinstance(module, torch.nn.Linear | Conv1D)
+        module, rank = self._modules[path], setting("r", "rank_pattern")
+        inputs, outputs = (
+            module.weight.shape if isinstance(module, Conv1D) else (module.in_features, module.out_features)
+        )
+        for half, shape in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank))):
+            if half not in tensors or tensors[half].shape != shape:
+                raise ValueError(f"{path} needs a {half} of shape {list(shape)}")
+        scale = setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        return _Update(tensors["lora_A"].T, tensors["lora_B"].T, scale)

@@ -6,7 +6,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from router.messages import Limits, Warm, Weights
 from router.scheduling.residency import Residency
-from router.worker.engines.torch.lora import HostAdapter, Lora
+from router.worker.engines.torch.lora import Lora, Updates
 
 
 def name_of(adapter: Weights | None) -> str | None:
@@ -20,7 +20,7 @@ class AdapterSlots:
         self._lora = lora
         self._step_thread = step_thread
         self._reader = ThreadPoolExecutor(1, "adapter-reader")
-        self._reads: dict[str, Future[HostAdapter]] = {}
+        self._reads: dict[str, Future[Updates]] = {}
         self._on_read = on_read
 
     def acquire(self, adapter: Weights) -> None:

@@ -1,18 +1,14 @@
 """The constructor's arguments, and what the library can do with them. Nothing here imports it."""
 
-import re
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from router.errors import SetupError
 from router.messages import Limits
+from router.model import releases
 from router.model.shape import TRTLLM_MODULES, read_json
 from router.plan import EngineSpec, Slots
-
-_FINAL = 10**6  # sorts after every release candidate
-_OLDEST = (1, 2, 0, 0)
-_MENDED = (1, 3, 0, 29)  # 1.3's earlier candidates get its sampler's features one by one, so they count as 1.2
 
 _IGNORED_BY_OLD_TORCH = ("seed", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "bad_ids")
 
@@ -28,10 +24,10 @@ class Setup:
     def __init__(self, spec: EngineSpec, version: str) -> None:
         self.spec = spec
         self.version = version
-        if (release := _release(version)) < _OLDEST:
-            raise SetupError(f"TensorRT-LLM {version} is too old; install 1.2 or newer")
+        if (release := releases.parse(version)) < releases.OLDEST:
+            raise SetupError(f"TensorRT-LLM {version} is too old, or no release; install 1.2 or newer")
         self.built = spec.shape.build is not None
-        self._old = self.built or release < _MENDED
+        self._old = self.built or release < releases.MENDED
         self._plugins = read_json(Path(spec.folder, "config.json")).get("build_config", {}).get("plugin_config", {})
         self.args = _merge(self._defaults(), spec.engine_args)
         self._check()
@@ -149,12 +145,6 @@ class Setup:
             reason = "TensorRT-LLM cannot do that in a beam search; set `max_beam_width: 1`"
             refused |= dict.fromkeys(("guide", "logprobs"), reason)
         return refused
-
-
-def _release(version: str) -> tuple[int, ...]:
-    if not (parts := re.match(r"(\d+)\.(\d+)\.(\d+)(?:rc(\d+))?", version)):
-        raise SetupError(f"TensorRT-LLM calls its version {version!r}; install a release, 1.2 or newer")
-    return tuple(int(part or _FINAL) for part in parts.groups())
 
 
 def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
