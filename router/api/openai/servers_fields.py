@@ -1,0 +1,75 @@
+"""The fields of a call that may not reach a server as they are."""
+
+from typing import Any
+
+from router.adapters.adapter import Adapter
+from router.api.access import Client
+from router.dispatch.pool import Pool
+from router.dispatch.service import Target
+from router.errors import Code, RequestError, invalid, quote
+
+_BY_NAME = "give the adapter's name as 'model'"
+_ONE_SERVER = "what one server stores, the next does not have; send the whole conversation"
+_REFUSED = {
+    "lora_request": f"it names a path on the server; {_BY_NAME}",
+    "prompt_adapter_request": "it names a path on the server",
+    "lora_id": _BY_NAME,
+    "lora_task_id": _BY_NAME,
+    "lora_weights": _BY_NAME,
+    "previous_response_id": _ONE_SERVER,
+    "background": _ONE_SERVER,
+}
+_NAMING = ("lora_name", "lora_path")  # SGLang takes a name in the second
+_MEDIA = ("image_url", "video_url", "audio_url", "file_url", "image", "video", "audio")
+_HOLDING_MEDIA = ("messages", "input", "query", "documents", "text_1", "text_2", "data_1", "data_2", "queries")
+
+
+def check_fields(body: dict[str, Any]) -> None:
+    for name in _REFUSED.keys() & body.keys():
+        if body[name] is not None and body[name] is not False:
+            raise invalid(f"'{name}' is not passed on to servers: {_REFUSED[name]}")
+    if not isinstance(body.get("stream"), bool | None):
+        raise invalid(f"'stream' must be true or false, not {quote(body['stream'])}")
+    parts = [body[name] for name in _HOLDING_MEDIA if name in body]
+    while parts:
+        if isinstance(part := parts.pop(), list):
+            parts += (item for item in part if isinstance(item, list | dict))
+        elif isinstance(part, dict):
+            parts += (part[name] for name in ("content", "output") if name in part)
+            for name in part.keys() & _MEDIA:
+                _check_media(name, part[name])
+
+
+def _check_media(name: str, value: object) -> None:
+    """SGLang and trtllm-serve open anything else as a file of their own."""
+    for item in value if isinstance(value, list) else [value]:
+        url = item.get("url") if isinstance(item, dict) else item
+        if url is not None and not (isinstance(url, str) and url.startswith(("http://", "https://", "data:"))):
+            raise invalid(f"'{name}' must be an http, https or data URL, not {quote(url)}")
+
+
+def take_adapter_name(client: Client, target: Target, body: dict[str, Any]) -> str | None:
+    """Removes the fields that give it, since each server is told in its own way."""
+    names = {target.adapter} if target.adapter else set()
+    for field in _NAMING:
+        if (name := body.pop(field, None)) is not None:
+            if not isinstance(name, str):
+                raise invalid(f"'{field}' must be one adapter's name, not {quote(name)}")
+            client.check(target.pool.name, name)
+            names.add(name)
+    if not body.get("lora"):
+        body.pop("lora", None)
+    if len(names) + ("lora" in body) > 1:
+        raise invalid(f"the request chooses its adapter in more than one way; {_BY_NAME}")
+    return next(iter(names), None)
+
+
+async def find_adapter(pool: Pool, name: str) -> Adapter:
+    if name in pool.catalogue:
+        adapter = await pool.catalogue.by_name(name)
+        if not adapter.is_peft:
+            raise invalid(f"adapter {quote(name)} is in Triton's format, which OpenAI servers cannot load; use PEFT's")
+        return adapter
+    if not any(name in worker.adapters for worker in pool.workers.values()):
+        raise RequestError(Code.NOT_FOUND, f"there is no adapter {quote(name)}; GET /v1/models lists the names")
+    return Adapter(name, name)

@@ -1,0 +1,61 @@
+"""The body of a request to OpenAI servers. It holds what must outlast one attempt."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from router.backends.openai.transcript import Transcript
+from router.errors import RequestError
+
+COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
+
+Headers = list[tuple[str, str]]
+
+
+class Lost(Exception):
+    """The server failed, so another may be tried."""
+
+    def __init__(self, reason: str, suspect: bool = True) -> None:
+        super().__init__(reason)
+        self.suspect = suspect
+
+
+class Unable(RequestError):
+    """This server cannot serve the request, though another might."""
+
+
+class Head(NamedTuple):
+    status: int
+    headers: Headers
+    streamed: bool
+
+
+class Reader(Protocol):
+    """The client's end of a stream."""
+
+    @property
+    def full(self) -> bool: ...
+
+    async def room(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Call:
+    """A stream's outputs are bytes that hold whole events."""
+
+    route: str
+    query: str
+    headers: Headers
+    fields: dict[str, Any]  # the client's JSON, less any field that named the adapter
+    model: str  # the name that the client gave, and is shown
+    exact: bool  # it is a name that servers list for a model, so no other model will do
+    check_adapter: Callable[[str], None]  # raises unless the client may use it
+    reader: Reader
+    transcript: Transcript
+    move_on: Callable[[], bool] = field(init=False)  # steers it to servers not yet tried, if there are any
+    head: Head | None = None
+    ending: bytes | None = None  # an unstreamed answer, or the server's own error event
+
+    def rewind(self) -> bool:
+        self.move_on()
+        return not self.transcript.begun or self.transcript.can_continue()

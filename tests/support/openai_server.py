@@ -1,0 +1,250 @@
+"""A mock OpenAI server in each dialect: python -m tests.support.openai_server PORT [--dialect D] [--adapters a,b].
+
+Four characters are one token, and each token depends on the adapter and on all the text before it. So a wrong adapter,
+a gap or a repeat shows, and an answer can be continued from its text. POST /mock changes `Mock.mode`, and GET /mock
+tells what the server has seen.
+"""
+
+import argparse
+import asyncio
+import json
+import subprocess
+import sys
+import uuid
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from aiohttp import web
+
+OWNERS = {"vllm": "vllm", "sglang": "sglang", "llama.cpp": "llamacpp", "trtllm-serve": "tensorrt_llm", "other": "me"}
+BASE = "served-base"
+MODE = {
+    "step_s": 0.0,
+    "tokens_per_event": 1,
+    "health": 200,
+    "status": 200,  # of inference routes
+    "hang": False,  # makes no tokens, though it answers probes
+    "after": None,  # after this many tokens of a stream, does what `then` says
+    "then": "cut",  # cut (in mid-event) | end | error | wait (until `after` changes)
+    "drop_reused": False,  # closes a connection at its second request
+    "newline": "\n",
+    "padding": 0,  # bytes added to each event
+}
+
+
+def answer(prompt, tokens, adapter=""):
+    state, text = zlib.crc32(f"{adapter}|{prompt}".encode()), ""
+    for _ in range(tokens):
+        text += (token := f" {state % 4096:03x}")
+        state = zlib.crc32(token.encode(), state)
+    return text
+
+
+def weights_of(folder):
+    """What stands for a loaded adapter in `answer`."""
+    return str(zlib.crc32(Path(folder, "adapter_model.safetensors").read_bytes()))
+
+
+def refusal(status, message):
+    headers = {"Retry-After": "7", "Location": "/v1/models"}
+    return web.json_response({"error": {"message": message, "code": status}}, status=status, headers=headers)
+
+
+class Mock:
+    def __init__(self, dialect, adapters, key):
+        self.dialect, self.key = dialect, key
+        self.adapters = {name: name for name in adapters}
+        self.folders = {}
+        self.mode = dict(MODE)
+        self.seen, self.loads, self.running, self.sent = [], 0, 0, 0
+        self.used = set()
+
+    async def control(self, request):
+        if request.method == "POST":
+            changes = await request.json()
+            if changes.pop("reset", False):
+                self.mode, self.seen, self.loads, self.sent = dict(MODE), [], 0, 0
+            if "adapters" in changes:
+                self.adapters, self.folders = {name: name for name in changes.pop("adapters")}, {}
+            self.mode |= changes
+        counts = {"loads": self.loads, "running": self.running, "sent": self.sent}
+        return web.json_response({"seen": self.seen, "adapters": list(self.adapters), **counts})
+
+    async def health(self, _):
+        return web.Response(status=404 if self.dialect == "other" else self.mode["health"])
+
+    async def models(self, request):
+        if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
+            return refusal(401, "wrong key")
+        listed = [] if self.dialect in ("llama.cpp", "trtllm-serve") else self.adapters
+        cards = [{"id": BASE}, *({"id": name, "parent": BASE, "root": self.folders.get(name)} for name in listed)]
+        return web.json_response({"data": [card | {"owned_by": OWNERS[self.dialect]} for card in cards]})
+
+    async def lora_adapters(self, _):
+        files = [{"id": n, "path": f"/loras/{name}.gguf", "scale": 1.0} for n, name in enumerate(self.adapters)]
+        return web.json_response(files)
+
+    async def load(self, request):
+        body = await request.json()
+        if (name := body["lora_name"]) in self.adapters:
+            return refusal(400, f"The lora adapter '{name}' has already been loaded.")
+        self.adapters[name], self.folders[name] = weights_of(body["lora_path"]), body["lora_path"]
+        self.loads += 1
+        return web.Response(text="Success")
+
+    async def unload(self, request):
+        return web.Response(status=200 if self.adapters.pop((await request.json())["lora_name"], None) else 404)
+
+    def adapter(self, body):
+        """As each real server chooses one, with its silences. Raises KeyError where the server refuses."""
+        if self.dialect == "vllm":
+            return "" if body["model"] == BASE else self.adapters[body["model"]]
+        if self.dialect == "sglang":
+            name = body["model"].partition(":")[2] or body.get("lora_path")
+            return self.adapters[name] if name else ""
+        if self.dialect == "llama.cpp":
+            scales = {entry["id"]: entry["scale"] for entry in body.get("lora", [])}
+            return "+".join(name for n, name in enumerate(self.adapters) if not scales or scales.get(n))
+        return weights_of(body["lora_request"]["lora_path"]) if "lora_request" in body else ""
+
+    async def infer(self, request):
+        body = await request.json()
+        if self.mode["drop_reused"] and request.transport in self.used:
+            request.transport.close()
+            return web.Response()
+        self.used = {transport for transport in self.used if not transport.is_closing()} | {request.transport}
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        self.seen = [*self.seen[-999:], {"path": request.path_qs, "body": body, "headers": headers}]
+        if self.mode["status"] != 200 or body.get("user") == "provoke-500":
+            return refusal(500 if self.mode["status"] == 200 else self.mode["status"], "as told")
+        try:
+            adapter = self.adapter(body)
+        except KeyError:
+            return refusal(404, "no such model")
+        if request.path == "/v1/embeddings":
+            data = [{"object": "embedding", "index": 0, "embedding": [0.5, 0.25]}]
+            return web.json_response({"model": body["model"], "data": data, "usage": {"prompt_tokens": 1}})
+        self.running += 1
+        try:
+            return await self.generate(request, body, adapter)
+        except ConnectionError:
+            return web.Response()
+        finally:
+            self.running -= 1
+
+    async def generate(self, request, body, adapter):
+        chat, mode = "messages" in body, self.mode
+        prompt = "".join(str(m["content"]) for m in body["messages"]) if chat else str(body["prompt"])
+        count = body.get("max_tokens") or body.get("max_completion_tokens") or 16
+        text = answer(prompt, count, adapter)
+        usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": count}
+        usage["total_tokens"] = sum(usage.values())
+        head = {"id": uuid.uuid4().hex, "created": 1, "model": body["model"], "extra": "x" * mode["padding"]}
+        headers = {"x-mock": "yes", "Set-Cookie": "mock=1"}
+
+        def choice(piece, reason, key="delta"):
+            content = {key: {"role": "assistant", "content": piece}} if chat else {"text": piece}
+            return {"choices": [{"index": 0, "finish_reason": reason, **content}]}
+
+        async def step(tokens):
+            await asyncio.sleep(mode["step_s"] * tokens)
+            while mode["hang"]:
+                await asyncio.sleep(0.01)
+
+        async def send(data):
+            data = data if isinstance(data, str) else json.dumps(head | data)
+            await stream.write(f"data: {data}{mode['newline'] * 2}".encode())
+
+        if not body.get("stream"):
+            await step(count)
+            return web.json_response(head | choice(text, "length", "message") | {"usage": usage}, headers=headers)
+        stream = web.StreamResponse(headers=headers | {"Content-Type": "text/event-stream"})
+        await stream.prepare(request)
+        if chat:
+            await send(choice("", None))
+        for at in range(0, count, size := mode["tokens_per_event"]):
+            while mode["after"] == at and mode["then"] == "wait":
+                await asyncio.sleep(0.01)
+            if mode["after"] == at:
+                if mode["then"] == "error":
+                    await send(json.dumps({"error": {"message": "boom", "code": 500}}))
+                    await send("[DONE]")
+                elif mode["then"] == "cut":
+                    await stream.write(b'data: {"choices": [{"te')
+                    request.transport.close()
+                return stream
+            await step(size)
+            await send(choice(text[4 * at : 4 * (at + size)], "length" if at + size >= count else None))
+            self.sent += 1
+        if (body.get("stream_options") or {}).get("include_usage"):
+            await send({"choices": [], "usage": usage})
+        await send("[DONE]")
+        return stream
+
+    def app(self):
+        app = web.Application(client_max_size=1 << 27)
+        routes = [web.route("*", "/mock", self.control), web.get("/health", self.health)]
+        routes += [web.post(f"/v1/{path}", self.infer) for path in ("completions", "chat/completions", "embeddings")]
+        if self.dialect == "llama.cpp":
+            routes.append(web.get("/lora-adapters", self.lora_adapters))
+        if self.dialect == "vllm":
+            routes += [web.post("/v1/load_lora_adapter", self.load), web.post("/v1/unload_lora_adapter", self.unload)]
+        app.add_routes([*routes, web.get("/v1/models", self.models)])
+        return app
+
+
+def command(port, dialect="vllm", adapters=(), key=""):
+    """`port` may be "{port}", for a config's `command`."""
+    options = [f"--dialect={dialect}", f"--adapters={','.join(adapters)}", f"--key={key}"]
+    return [sys.executable, "-I", __file__, str(port), *options]
+
+
+class MockServer:
+    """One in a process of its own. As a context manager it starts without waiting; a router waits for it."""
+
+    def __init__(self, dialect="vllm", adapters=(), key=""):
+        from tests.support.router import free_port
+
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self._command = command(port, dialect, adapters, key)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def set(self, **changes):
+        """Returns what it has seen."""
+        from tests.support.router import http, wait_for
+
+        def ask():
+            with suppress(OSError):
+                return http(f"{self.url}/mock", changes).json
+
+        return wait_for(ask, "the mock server")
+
+    @property
+    def state(self):
+        return self.set()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("port", type=int)
+    parser.add_argument("--dialect", choices=OWNERS, default="vllm")
+    parser.add_argument("--adapters", default="")
+    parser.add_argument("--key", default="")
+    args = parser.parse_args()
+    mock = Mock(args.dialect, filter(None, args.adapters.split(",")), args.key)
+    web.run_app(mock.app(), host="127.0.0.1", port=args.port, print=None, access_log=None, handler_cancellation=True)
