@@ -22,6 +22,8 @@ from router.dispatch.service import Service
 from router.errors import Code, RequestError, SetupError, invalid
 from router.link import Link
 from router.logs import set_up_logging
+from router.observe.observer import Observer
+from router.observe.pages import Pages
 
 log = logging.getLogger("router")
 
@@ -33,8 +35,9 @@ class Router:
         self._link: Link[ToRouter] = Link(ToRouter, self._receive)
         self._orders: asyncio.Queue[ToRouter] = asyncio.Queue()
         self._reloads: asyncio.Queue[asyncio.Future[str | None]] = asyncio.Queue()
-        parts = Wiring(wiring.connect, self._link.send, lambda flight: None)
+        parts = Wiring(wiring.connect, self._link.send, lambda flight: self._observer.observe(flight))
         self._service = Service(partial(wiring.open_pool, parts), parts)
+        self._observer: Observer = Observer(self._service)
 
     async def run(self, control_path: str) -> None:
         stop = asyncio.Event()
@@ -60,7 +63,8 @@ class Router:
         await self._attach({process.worker for process in setup.processes if process.state == "ready"})
         http, rpc = wiring.inference_apis(Gate(service))
         admin = Admin(service, setup.admin_token, self._reload)
-        async with listening(service.config, http, rpc, admin.routes()):
+        pages = admin.routes() + Pages(self._observer).routes(admin)
+        async with self._observer.running(setup.plan), listening(service.config, http, rpc, pages):
             gc.freeze()  # full collections would otherwise walk every imported module, and stall streams
             self._link.send(Listening())
             await stop.wait()
@@ -85,11 +89,13 @@ class Router:
             match await self._orders.get():
                 case Changed(process):
                     self._service.follow(process)
+                    self._observer.events.look()
                 case Reloaded(error):
                     self._reloads.get_nowait().set_result(error)
                 case Setup() as setup:
                     try:
                         await self._service.apply(setup)
+                        self._observer.events.note("The config was reloaded")
                         self._link.send(Listening())
                     except SetupError as error:
                         self._link.send(Refused(str(error)))
@@ -99,6 +105,7 @@ class Router:
         self._reloads.put_nowait(outcome)
         self._link.send(Reload())
         if error := await asyncio.shield(outcome):
+            self._observer.events.note(f"A new config was refused: {error}", "bad")
             raise invalid(f"the new config was refused, and the old one stays: {error}")
 
 

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from router.adapters.catalogue import Catalogue
 from router.api.access import Gate
+from router.api.grpc_standard import standard_handlers
 from router.api.kserve.endpoint import Endpoint, Kinds
 from router.api.kserve.grpc_api import GrpcApi
 from router.api.kserve.http_api import HttpApi
@@ -38,7 +39,10 @@ def connect(address: str, watcher: Watcher, pool: Pool) -> Backend:
 
 def inference_apis(gate: Gate) -> tuple[list[web.RouteDef], list[grpc.GenericRpcHandler]]:
     endpoint = Endpoint(gate, _KSERVE_MODELS)
-    return HttpApi(endpoint).routes() + OpenAiApi(gate).routes(), [GrpcApi(endpoint).handler()]
+    return HttpApi(endpoint).routes() + OpenAiApi(gate).routes(), [
+        GrpcApi(endpoint).handler(),
+        *standard_handlers(gate.service),
+    ]
 
 
 async def open_pool(wiring: Wiring, model: ModelPlan, config: Config, run_folder: Path) -> Pool:

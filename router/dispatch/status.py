@@ -20,6 +20,11 @@ def describe(service: Service) -> dict[str, Any]:
     }
 
 
+def kv_used_tokens(worker: Worker) -> int | None:
+    """An idle worker sends no reports, so its last one is out of date."""
+    return worker.last_report.kv_used_tokens if worker.flights else 0
+
+
 def _model(pool: Pool, service: Service) -> dict[str, Any]:
     return {
         "name": pool.name,
@@ -54,7 +59,7 @@ def _worker(worker: Worker) -> dict[str, Any]:
         "host_slots": load.capacity.host_slots if load else None,
         "max_batch_size": load.capacity.max_batch_size if load else None,
         "kv_cache_tokens": load.capacity.kv_cache_tokens if load else None,
-        "kv_used_tokens": worker.last_report.kv_used_tokens if worker.flights else 0,
+        "kv_used_tokens": kv_used_tokens(worker),
         "restarts": process.restarts if process else 0,
         "error": worker.error,
     }

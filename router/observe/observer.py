@@ -1,0 +1,76 @@
+"""Takes each request as it ends, and passes it to everything that counts, keeps or writes it."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from router.dispatch.flight import Flight
+from router.dispatch.service import Service
+from router.observe.gpus import GpuMeter
+from router.observe.metrics import Metrics
+from router.observe.record import Record, record_of
+from router.observe.request_log import RequestFile, RequestLines
+from router.observe.timeline import STEP_S, Events, History
+from router.observe.traces import Traces, wants_traces
+from router.plan import Plan
+from router.tasks import Tasks
+
+MOST_REMEMBERED = 10_000
+_MOST_MATCHES = 10
+
+
+class Observer:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.metrics = Metrics(service)
+        self.history = History()
+        self.events = Events(service)
+        self.gpus = GpuMeter()
+        self._recent: deque[Record] = deque(maxlen=MOST_REMEMBERED)
+        self._lines = RequestLines()
+        self._file: RequestFile | None = None
+        self._traces: Traces | None = None
+
+    @asynccontextmanager
+    async def running(self, plan: Plan) -> AsyncIterator[None]:
+        settings, tasks = plan.config.log, Tasks()
+        self.gpus.gpus = plan.gpus
+        self._file = RequestFile(settings.requests) if settings.requests else None
+        self._traces = Traces(settings.otlp_endpoint) if wants_traces(settings.otlp_endpoint) else None
+        self.events.note("The router started")
+        tasks.spawn(self._keep_timeline())
+        try:
+            yield
+        finally:
+            tasks.cancel()
+            if self._file:
+                await asyncio.to_thread(self._file.spool.close)
+            if self._traces:
+                await asyncio.to_thread(self._traces.close)
+
+    def observe(self, flight: Flight) -> None:
+        record = record_of(flight)
+        self._recent.append(record)
+        self.metrics.add(flight, record)
+        self.history.add(record)
+        self._lines.add(record)
+        if self._file:
+            self._file.spool.put((record, flight.request.blocks))
+        if self._traces:
+            self._traces.spool.put((record, flight.request.caller.traceparent))
+
+    def find(self, request_id: str) -> list[Record]:
+        """Clients choose ids, so several requests may have the same. The latest is first."""
+        flights = (flight for pool in self.service.pools.values() for flight in pool.flights)
+        live = [flight for flight in flights if flight.request.caller.request_id == request_id]
+        live.sort(key=lambda flight: flight.id)
+        found = [*map(record_of, live[-_MOST_MATCHES:]), *(one for one in self._recent if one.id == request_id)]
+        return sorted(found, key=lambda record: -record.time)[:_MOST_MATCHES]
+
+    async def _keep_timeline(self) -> None:
+        while True:
+            for _ in range(4):
+                self.events.look()
+                await asyncio.sleep(STEP_S / 4)
+            self.history.step(self.service.pools)
