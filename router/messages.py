@@ -87,7 +87,13 @@ class Warm(Struct, tag=True):
     pin: bool = False  # and keep it there, until a Warm without `pin`
 
 
-Command = Job | Cancel | Warm
+class Pace(Struct, tag=True):
+    """The router is short of time: gather each answer's tokens for this long, apart from its first and its last."""
+
+    hold_s: float
+
+
+Command = Job | Cancel | Warm | Pace
 
 
 class Limits(Struct, kw_only=True):

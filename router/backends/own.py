@@ -8,7 +8,7 @@ from router.backends.base import Attempt, Watcher
 from router.config.schema import Model
 from router.errors import Code, RequestError
 from router.link import Link
-from router.messages import Cancel, Delta, Event, Hello, Job, Step, Warm
+from router.messages import Cancel, Delta, Event, Hello, Job, Pace, Step, Warm
 from router.request import Generation
 
 _CONNECT_S = 0.05
@@ -26,6 +26,7 @@ class OwnBackend:
         self._link: Link[Event] = Link(Event, self._receive)
         self._attempts: dict[int, tuple[Attempt, Generation]] = {}
         self._prefilling: set[int] = set()
+        self._hold_s = 0.0
         # Counted in checks and not by the clock, so that a pause of the router's own is not held against the worker.
         self._silent_s = self._stalled_s = 0.0
 
@@ -66,6 +67,11 @@ class OwnBackend:
 
     def warm(self, command: Warm) -> None:
         self._link.send(command)
+
+    def pace(self, hold_s: float) -> None:
+        if hold_s != self._hold_s:
+            self._hold_s = hold_s
+            self._link.send(Pace(hold_s))
 
     def _forget(self, attempt_id: int) -> None:
         self._attempts.pop(attempt_id, None)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from router.errors import Code, RequestError
 from router.request import Receiver, Request, slot_key
+from router.scheduling.residency import Tier
 from router.scheduling.ticket import Ticket
 
 if TYPE_CHECKING:
@@ -49,9 +50,19 @@ class Flight:
         self.ended_s: float | None = None
         self.stranded_s: float | None = None  # since when no worker that could serve it has been in service
         self.error: RequestError | None = None
+        self.resumes = 0  # attempts that went on from tokens already made
         self._progressed = False  # in this attempt
         self._strikes = 0
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def adapter_tier(self) -> Tier | None:
+        """Where its adapter was when it got its worker."""
+        return getattr(self.ticket, "tier", None)
+
+    @property
+    def cached_tokens(self) -> int:
+        return getattr(self.ticket, "cached_tokens", 0)
 
     def wait(self) -> None:
         """No worker can take it yet."""
@@ -62,6 +73,7 @@ class Flight:
     def lease(self, worker: "Worker") -> None:
         self.worker = worker
         self.workers.append(worker.id)
+        self.resumes += self.ticket.made > 0
         self.leased_s = self.leased_s or time.monotonic()
         self._progressed, self.stranded_s = False, None
         self._expire()

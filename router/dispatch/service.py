@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from router.config.schema import TRITON_NAMES, Config
 from router.control import Drained, ProcessState, Replace, Setup
+from router.dispatch.pace import keep_pace
 from router.dispatch.pool import Pool, Wiring
 from router.dispatch.worker import Worker
 from router.errors import Code, RequestError, SetupError, invalid, quote, suggest
@@ -33,6 +34,7 @@ class Service:
         self._open_pool = open_pool
         self._tell = wiring.tell
         self._tasks = Tasks()
+        self._pacing: asyncio.Task[None] | None = None
 
     @property
     def ready(self) -> bool:
@@ -70,6 +72,7 @@ class Service:
             self._leaving[name] = self.pools[name]
             self._tasks.spawn(self._retire(self.pools[name]))
         self.config = plan.config
+        self._pacing = self._pacing or self._tasks.spawn(keep_pace(self))
         self.pools = {model.name: (self.pools | added)[model.name] for model in plan.models}
         self.names = dict(self.pools)
         for model in plan.models:

@@ -79,8 +79,8 @@ class Warmth:
             await self._pin(worker)
             # Under a lifetime budget, a guess would use up memory for good.
             count = 0 if load.capacity.adapter_lifetime else load.adapters.gpu_slots - len(self._pinned)
-            names = [adapter.name for adapter in reversed(self._recent.values()) if adapter.name in catalogue]
-            for name in names[: max(0, count)]:
+            names = dict.fromkeys(adapter.name for adapter in reversed(self._recent.values()))
+            for name in [name for name in names if name in catalogue and name not in self._pinned][: max(0, count)]:
                 with suppress(RequestError):
                     await self._touch(worker, await catalogue.by_name(name))
         finally:

@@ -16,16 +16,27 @@ class Answer:
         # A special token leaves no text to match.
         special = [[tokenizer.special_ids[stop]] for stop in sampling.stop if stop in tokenizer.special_ids]
         self._stop_ids = sampling.stop_ids + special
+        self._has_no_stops = not (sampling.stop or sampling.stop_ids)
+        self._end_ids = frozenset(sampling.end_ids)
         self._tokens: list[int] = []
         if job.generated:
             self.add(Tokens(job.id, job.generated))  # their text is delivered; this restores what was held back
 
     def add(self, new: Tokens) -> Delta:
-        delta = Delta(new.id, [], "")
-        for token in new.ids:
-            self._add_token(token, delta)
-            if delta.finish:
-                break
+        ids = new.ids
+        if (
+            self._has_no_stops
+            and len(self._tokens) + len(ids) < self._sampling.max_tokens
+            and self._end_ids.isdisjoint(ids)
+        ):
+            self._tokens += ids  # the answer cannot end here, so one decode serves for all of them
+            delta = Delta(new.id, ids, self._text.add(ids))
+        else:
+            delta = Delta(new.id, [], "")
+            for token in ids:
+                self._add_token(token, delta)
+                if delta.finish:
+                    break
         if new.finished and not delta.finish:
             delta.finish = "stop"
         if delta.finish and delta.stop is None:
@@ -38,12 +49,12 @@ class Answer:
 
     def _add_token(self, token: int, delta: Delta) -> None:
         sampling, tokens = self._sampling, self._tokens
-        if token in sampling.end_ids and len(tokens) >= sampling.min_tokens:
+        if token in self._end_ids and len(tokens) >= sampling.min_tokens:
             delta.finish = "stop"
             return
         tokens.append(token)
         delta.tokens.append(token)
-        text = self._text.add(token)
+        text = self._text.add([token])
         if len(tokens) >= sampling.min_tokens:
             if self._stops:
                 text, delta.stop = self._stops.add(text)

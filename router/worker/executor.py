@@ -2,14 +2,23 @@
 
 import asyncio
 import os
+from dataclasses import dataclass, field
 
 from router.link import Link
-from router.messages import Cancel, Command, Failure, Heartbeat, Hello, Job, Step
+from router.messages import Cancel, Command, Failure, Heartbeat, Hello, Job, Pace, Report, Step, Warm
 from router.model.tokenizer import Tokenizer
 from router.worker.answer import Answer
-from router.worker.engines.base import Engine
+from router.worker.engines.base import Engine, Tokens
 
 HEARTBEAT_S = 0.5
+
+
+@dataclass(slots=True)
+class _Running:
+    request: int  # the router's number for it
+    answer: Answer
+    begun: bool = False
+    held: list[int] = field(default_factory=list)  # tokens that wait to share a message
 
 
 class Executor:
@@ -22,8 +31,11 @@ class Executor:
         # A new router numbers its requests anew, so the engine gets numbers of our own.
         self._last_number = 0
         self._numbers: dict[int, int] = {}
-        self._answers: dict[int, tuple[int, Answer]] = {}
+        self._running: dict[int, _Running] = {}
         self._adapters_seen: set[int] = set()
+        self._reported: Report | None = None
+        self._hold_s = 0.0
+        self._release: asyncio.TimerHandle | None = None
 
     async def serve(self, socket_path: str) -> None:
         await asyncio.get_running_loop().create_unix_server(self._accept, socket_path)
@@ -39,72 +51,91 @@ class Executor:
         while True:
             link = await self._routers.get()
             await link.opened.wait()
-            self._link = link
-            seen, engine = list(self._adapters_seen), self._engine
+            self._link, self._reported = link, self._engine.report()
+            seen = list(self._adapters_seen)
             link.send(
                 Hello(
                     pid=os.getpid(),
-                    limits=engine.limits,
+                    limits=self._engine.limits,
                     end_ids=self._end_ids,
                     adapters_seen=seen,
-                    report=engine.report(),
+                    report=self._reported,
                 )
             )
             await link.closed.wait()
             self._link = None
-            self._obey([Cancel(request) for request in self._numbers])  # nobody is left to read them
+            self._obey([Pace(0), *map(Cancel, self._numbers)])  # nobody is left to read them
 
     def _obey(self, commands: list[Command]) -> None:
         for command in commands:
-            if isinstance(command, Job):
-                self._start(command)
-            elif isinstance(command, Cancel):
-                if (number := self._numbers.get(command.id)) is not None:
-                    self._forget(number)
-                    self._engine.cancel(number)
-            else:
-                self._engine.warm(command)
+            match command:
+                case Job():
+                    self._start(command)
+                case Cancel(request) if request in self._numbers:
+                    self._engine.cancel(self._numbers[request])
+                    self._forget(self._numbers[request])
+                case Warm():
+                    self._engine.warm(command)
+                case Pace(hold_s):
+                    self._hold_s = hold_s
 
     def _start(self, job: Job) -> None:
         self._last_number += 1
         request, job.id = job.id, self._last_number
         self._numbers[request] = job.id
-        self._answers[job.id] = request, Answer(job, self._tokenizer)
+        self._running[job.id] = _Running(request, Answer(job, self._tokenizer))
         if job.adapter:
             self._adapters_seen.add(job.adapter.id)
         self._engine.start(job)
 
     def _forget(self, number: int) -> None:
-        del self._numbers[self._answers.pop(number)[0]]
+        del self._numbers[self._running.pop(number).request]
 
     async def _run_engine(self) -> None:
-        reported = None
         while True:
-            step = Step([], [])
-            for output in await self._engine.step():
-                if (entry := self._answers.get(output.id)) is None:
+            outputs = await self._engine.step()
+            step, holding = Step([], []), self._hold_s > 0
+            for output in outputs:
+                if (running := self._running.get(output.id)) is None:
                     continue
-                request, answer = entry
                 if isinstance(output, Failure):
                     self._forget(output.id)
-                    step.failures.append(Failure(request, output.message, output.client_fault))
-                    continue
-                delta = answer.add(output)
-                delta.id = request
-                step.deltas.append(delta)
-                if delta.finish:
-                    self._forget(output.id)
-                    if not output.finished:
-                        self._engine.cancel(output.id)
-            if (report := self._engine.report()) != reported:
-                step.report = reported = report
-            self._send(step)
+                    step.failures.append(Failure(running.request, output.message, output.client_fault))
+                elif holding and running.begun and not output.finished and output.logprobs is None:
+                    running.held += output.ids
+                else:
+                    self._add(step, running, output)
+            if holding and self._release is None:
+                self._release = asyncio.get_running_loop().call_later(self._hold_s, self._release_held)
+            if not holding or step.deltas or step.failures:
+                self._send_step(step)
+
+    def _release_held(self) -> None:
+        self._release, step = None, Step([], [])
+        for number, running in list(self._running.items()):
+            if running.held:
+                self._add(step, running, Tokens(number, []))
+        self._send_step(step)
+
+    def _add(self, step: Step, running: _Running, tokens: Tokens) -> None:
+        if running.held:
+            tokens.ids, running.held = running.held + tokens.ids, []
+        delta = running.answer.add(tokens)
+        delta.id, running.begun = running.request, running.begun or bool(delta.text)
+        step.deltas.append(delta)
+        if delta.finish:
+            self._forget(tokens.id)
+            if not tokens.finished:
+                self._engine.cancel(tokens.id)
+
+    def _send_step(self, step: Step) -> None:
+        if (report := self._engine.report()) != self._reported:
+            step.report = self._reported = report
+        if self._link:
+            self._link.send(step)
 
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            self._send(Heartbeat())
-
-    def _send(self, event: Step | Heartbeat) -> None:
-        if self._link:
-            self._link.send(event)
+            if self._link:
+                self._link.send(Heartbeat())

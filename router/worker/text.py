@@ -22,11 +22,15 @@ class Detokenizer:
                 self._read, self._read_length = prompt[-count:], len(text)
                 break
 
-    def add(self, token: int) -> str:
-        self._unread.append(token)
+    def add(self, tokens: list[int]) -> str:
+        self._unread += tokens
         text = self.rest()
-        if (not text or text[-1] == _PART_OF_A_CHARACTER) and len(self._unread) < _MOST_UNREAD_TOKENS:
-            return ""
+        if not text or text[-1] == _PART_OF_A_CHARACTER:
+            if len(tokens) > 1:  # all but their last few may be readable
+                del self._unread[-len(tokens) :]
+                return "".join(self.add([token]) for token in tokens)
+            if len(self._unread) < _MOST_UNREAD_TOKENS:
+                return ""
         if text:
             self._read = self._unread
             self._read_length = len(self._decode(self._read, self._skip))
