@@ -68,6 +68,8 @@ def _check_model(place: Place, model: Model) -> None:
     for index, url in enumerate(model.urls):
         if url in model.urls[:index]:
             raise Mistake((*place, "urls", index), f"{quote(url)} is already in the list")
+        if model.follow_dns and url.startswith("https:"):
+            raise Mistake((*place, "urls", index), "`follow_dns` connects by address, which no certificate names")
         if not _is_address(url, model.engine == "openai"):
             example = "http://127.0.0.1:9000" if model.engine == "openai" else "127.0.0.1:8001, its gRPC port"
             raise Mistake((*place, "urls", index), f"{quote(url)} is not an address such as {example}")

@@ -5,6 +5,7 @@ import itertools
 import logging
 from typing import TYPE_CHECKING
 
+from router.dispatch.names import follow_names
 from router.dispatch.worker import Worker
 from router.errors import Code, RequestError
 from router.plan import WorkerPlan
@@ -20,13 +21,25 @@ class Roster:
         self._pool = pool
         self._one_at_a_time = asyncio.Lock()
         self._renewing_worn = False
+        self._following: asyncio.Task[None] | None = None
         self._server_numbers = itertools.count()
 
     @property
     def renewing(self) -> bool:
         return self._one_at_a_time.locked()
 
-    def enrol(self, plans: list[WorkerPlan]) -> None:
+    def follow_plan(self) -> None:
+        if self._following:
+            self._following.cancel()
+        if self._pool.plan.settings.follow_dns:
+            self._following = self._pool.spawn(follow_names(self._pool.plan.settings.urls, self._enrol_urls))
+        else:
+            self._enrol(self._pool.plan.workers)
+
+    def _enrol_urls(self, urls: list[str]) -> None:
+        self._enrol([WorkerPlan(id="", url=url) for url in urls])
+
+    def _enrol(self, plans: list[WorkerPlan]) -> None:
         """Make these the pool's workers. An existing server is known by its URL, wherever it stands in the list."""
         pool = self._pool
         staying = [worker for worker in pool.workers.values() if "leaving" not in worker.holds]

@@ -79,7 +79,7 @@ class Service:
             pool = self.pools[model.name]
             pool.plan, pool.config = model, plan.config
             pool.scheduler.targets, pool.scheduler.policy = plan.config.latency_targets, model.settings.policy
-            pool.roster.enrol(model.workers)
+            pool.roster.follow_plan()
             lone = len(plan.models) == 1 and pool.encoder is not None
             self.names |= dict.fromkeys([*model.settings.aliases, *(TRITON_NAMES if lone else ())], pool)
         for process in setup.processes:
