@@ -7,13 +7,14 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 from router.control import ProcessState
 from router.plan import ModelPlan, WorkerPlan
 from router.supervisor.launch import worker_command
-from router.supervisor.tree import Tree
+from router.supervisor.tree import Tree, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Member:
         self._publish = publish
         self._tree: Tree | None = None
         self._lines: deque[str] = deque(maxlen=15)
+        self._errors: deque[str] = deque(maxlen=5)
         self._ready_s: float | None = None
         self._has_served = False
         self._fault: str | None = None
@@ -98,9 +100,11 @@ class Member:
         process, limit_s = self.process, self.model.settings.start_timeout_s
         self._asked.clear()
         self._lines.clear()
+        self._errors.clear()
         self._ready_s = self._fault = None
         start = next(_starts)
         command, address = worker_command(self.model, self.plan, self._run_folder, start)
+        ranks = await asyncio.start_unix_server(self._read_rank, self._run_folder / f"{start}.log")
         self._tree = await Tree.start(command, self._run_folder, self._on_line)
         process.state, process.pid, process.address, process.stale = "starting", self._tree.pid, address, False
         log.info("%s is starting (pid %s)", self.plan.id, process.pid)
@@ -110,6 +114,7 @@ class Member:
         timer = asyncio.get_running_loop().call_later(limit_s, self._check_started, limit_s)
         ending = await self._tree.wait()
         timer.cancel()
+        ranks.close()
         self._tree = process.pid = process.address = None
         for path in self._run_folder.glob(f"{start}.*"):
             path.unlink()
@@ -136,12 +141,20 @@ class Member:
             await asyncio.wait_for(self._asked.wait(), delay_s)
 
     def _likely_cause(self) -> str | None:
-        errors = [line for line in self._lines if re.search(r"(^error|Error|Exception): ", line)]
-        return errors[-1][:500] if errors else self._lines[-1][:500] if self._lines and not self._ready_s else None
+        """mpirun has the last word, and much to say, so a rank's own error may have scrolled out of the last lines."""
+        if self._ready_s:
+            return next((error for error in reversed(self._errors) if error in self._lines), None)
+        return self._errors[-1] if self._errors else self._lines[-1][:500] if self._lines else None
 
-    def _on_line(self, line: str) -> None:
+    async def _read_rank(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer):
+            await read_lines(reader, partial(self._on_line, rank=int(await reader.readline() or 0)))
+
+    def _on_line(self, line: str, rank: int | None = None) -> None:
         self._lines.append(line)
-        log.info("%s", line, extra={"worker": self.plan.id})
+        if re.search(r"(^error|Error|Exception): ", line):
+            self._errors.append(line[:500])
+        log.info("%s", line, extra={"worker": self.plan.id, "rank": rank})
 
 
 def _launch_settings(model: ModelPlan, plan: WorkerPlan) -> object:

@@ -17,11 +17,14 @@ from router.model.tokenizer import Tokenizer, load_tokenizer, named_tokens
 from router.plan import EngineSpec
 from router.worker.engines.base import Engine
 from router.worker.executor import Executor
+from router.worker.ranks import launched_rank, send_output_to
 
 
 async def serve(spec: EngineSpec, socket_path: str) -> None:
     asyncio.get_running_loop().set_exception_handler(_on_loop_error)
     try:
+        if spec.ranks > 1 and (log_socket := Path(socket_path).with_suffix(".log")).exists():
+            send_output_to(str(log_socket), launched_rank(spec.ranks))
         tokenizer = load_tokenizer(spec.tokenizer)
         if engine := importlib.import_module(f"router.worker.engines.{spec.engine}").load(spec, tokenizer):
             await _try_out(engine)
