@@ -54,7 +54,7 @@ def test_each_adapter_alone_and_in_a_mixed_batch(router, adapters):
 
 
 def test_streamed_pieces_join_to_the_unstreamed_text(router):
-    prompts = ["你好世界 " * 6 + "你", "🙂🚀 " * 6 + "🙂", "def add(a, b):\n"]
+    prompts = ["你好世界 " * 6 + "你", "🙂🚀 " * 6 + "🙂", PROMPT]
     with open_stream(router.grpc) as stream:
         for prompt in prompts:
             stream.send(f"whole {prompt}", text_input=prompt, max_tokens=14, exclude_input_in_output=True)

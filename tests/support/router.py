@@ -178,7 +178,7 @@ class Router:
 
 
 @contextmanager
-def serving(models=None, env=None, arguments=None, wait=True, **settings):
+def serving(models=None, env=None, arguments=None, wait=True, echo_log=True, **settings):
     """`models` and `settings` are the config's. Whatever happens, no process is left."""
     with tempfile.TemporaryDirectory(prefix="router-test-") as folder:
         router = Router(folder, {"models": models, **settings}, env, arguments)
@@ -189,5 +189,6 @@ def serving(models=None, env=None, arguments=None, wait=True, **settings):
             yield router
             assert "a background task failed" not in router.log and "Exception in callback" not in router.log
         finally:
-            print(router.log[-6000:])  # pytest shows it if the test fails
+            if echo_log:  # pytest shows it if the test fails
+                print(router.log[-6000:])
             router.stop()
