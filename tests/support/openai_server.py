@@ -141,6 +141,8 @@ class Mock:
         usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": count}
         usage["total_tokens"] = sum(usage.values())
         head = {"id": uuid.uuid4().hex, "created": 1, "model": body["model"], "extra": "x" * mode["padding"]}
+        chat_object = "chat.completion.chunk" if body.get("stream") else "chat.completion"
+        head["object"] = chat_object if chat else "text_completion"
         headers = {"x-mock": "yes", "Set-Cookie": "mock=1"}
 
         def choice(piece, reason, key="delta"):
