@@ -4,8 +4,9 @@ import asyncio
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2
-from grpc_reflection.v1alpha import reflection, reflection_pb2
+from google.protobuf import descriptor_pool
+from grpc_health.v1 import health_pb2  # type: ignore[import-untyped]
+from grpc_reflection.v1alpha import reflection, reflection_pb2  # type: ignore[import-untyped]
 
 from router.api.kserve.grpc_api import SERVICE, Context
 from router.dispatch.service import Service
@@ -26,7 +27,7 @@ def standard_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
         "Check": grpc.unary_unary_rpc_method_handler(health.check, *codec),
         "Watch": grpc.unary_stream_rpc_method_handler(health.watch, *codec),
     }
-    servicer = reflection.aio.ReflectionServicer([SERVICE.full_name, _HEALTH, reflection.SERVICE_NAME])
+    servicer = reflection.aio.ReflectionServicer([SERVICE.full_name, _HEALTH, reflection.SERVICE_NAME], _Descriptors())
     info: Any = grpc.stream_stream_rpc_method_handler(
         servicer.ServerReflectionInfo,
         reflection_pb2.ServerReflectionRequest.FromString,
@@ -34,6 +35,19 @@ def standard_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     )
     services = {_HEALTH: checks} | {name: {"ServerReflectionInfo": info} for name in _REFLECTION}
     return [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
+
+
+class _Descriptors:
+    """The default pool, except that it also finds a method's file, which `grpcurl describe` asks for."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(descriptor_pool.Default(), name)
+
+    def FindFileContainingSymbol(self, symbol: str) -> Any:
+        try:
+            return self.FindMethodByName(symbol).containing_service.file
+        except KeyError:
+            return descriptor_pool.Default().FindFileContainingSymbol(symbol)
 
 
 class _Health:

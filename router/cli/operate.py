@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from contextlib import suppress
 from urllib.parse import quote
 
 import click
@@ -31,14 +32,30 @@ def status(admin: AdminClient, watch: bool, as_json: bool) -> None:
         return Console().print(status_view(first))
     from rich.live import Live
 
-    with Live(status_view(first), auto_refresh=False) as live:
+    with suppress(KeyboardInterrupt), Live(status_view(first, brief=True), auto_refresh=False) as live:
         while True:
             live.refresh()
             time.sleep(1)
             try:
-                live.update(status_view(admin.call("GET", "status")))
+                live.update(status_view(admin.call("GET", "status"), brief=True))
             except SetupError as error:
                 live.update(plain(error, "red"))
+
+
+@click.command()
+@click.argument("request_id")
+@_json_option
+@with_admin
+def why(admin: AdminClient, request_id: str, as_json: bool) -> None:
+    """Show how long a recent request waited, where it went, and the costs that were compared."""
+    found = admin.call("GET", f"requests/{quote(request_id, safe='')}")
+    if as_json:
+        return click.echo(json.dumps(found, indent=2))
+    from rich.console import Console
+
+    from router.cli.status_view import request_view
+
+    Console().print(request_view(found["requests"]))
 
 
 @click.command()
@@ -125,4 +142,4 @@ def remove(admin: AdminClient, name: str, model: str | None) -> None:
     click.echo(f"Removed {name}")
 
 
-COMMANDS = (status, drain, restart, reload, adapters, token)
+COMMANDS = (status, why, drain, restart, reload, adapters, token)

@@ -1,5 +1,6 @@
 """The router's status, for a terminal."""
 
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ _COLOURS = {"ready": "green", "starting": "yellow", "draining": "yellow", "backo
 _COLUMNS = {"id": "Worker", "state": "State", "pid": "PID", "gpus": "GPUs", "url": "URL", "in_flight": "In flight"}
 _COLUMNS |= {"served": "Served", "restarts": "Restarts", "adapter_tiers": "Adapters"}
 _MOST_NAMES = 8
+_PLACES = {"gpu": ", already on the GPU", "host": ", loaded from host memory", "disk": ", loaded from disk"}
 
 
 def table(headers: Iterable[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -31,23 +33,55 @@ def plain(value: object, style: str = "") -> Text:
     )
 
 
-def worker_table(workers: list[dict[str, Any]]) -> Table:
+def worker_table(workers: list[dict[str, Any]], brief: bool = False) -> Table:
     """Columns that are empty for every worker are left out."""
-    cells = {key: [_cell(key, worker.get(key)) for worker in workers] for key in _COLUMNS}
+    cells = {key: [_cell(key, worker.get(key), brief) for worker in workers] for key in _COLUMNS}
     shown = {key: column for key, column in cells.items() if any(column)}
     return table((_COLUMNS[key] for key in shown), zip(*shown.values(), strict=True))
 
 
-def status_view(status: dict[str, Any]) -> Group:
+def status_view(status: dict[str, Any], brief: bool = False) -> Group:
+    """`brief` counts adapters in place of naming them, so that each worker keeps to one line of a live screen."""
     state = status["closed"] or ("ready" if status["ready"] else "not ready")
     head = plain(f"Router {status['router_pid']} is {state}, with {status['queued']} queued\n", "bold")
     errors = [plain(f"{worker['id']}: {worker['error']}", "red") for worker in status["workers"] if worker["error"]]
     advice = [plain(f"{model['name']}: {model['advice']}", "yellow") for model in status["models"] if model["advice"]]
-    return Group(head, worker_table(status["workers"]), *errors, *advice)
+    return Group(head, worker_table(status["workers"], brief), *errors, *advice)
 
 
-def _cell(key: str, value: Any) -> Text:
+def request_view(requests: list[dict[str, Any]]) -> Group:
+    """The first in full; the others only share its id."""
+    one = requests[0]
+    facts = {
+        "Arrived": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(one["time"])),
+        "Tenant": one["tenant"],
+        "Waited": _ms(one["wait_s"]),
+        "Worker": ", then ".join(one["attempts"]),
+        "Adapter": one["adapter"] + _PLACES.get(one["adapter_tier"], ""),
+        "Prompt": f"{one['prompt_tokens']:,} tokens, about {one['cached_tokens']:,} cached",
+        "First token": _ms(one["first_token_s"]),
+        "Made": f"{one['output_tokens']:,} tokens, by {_ms(one['total_s'])}",
+        "Targets": {True: "met", False: "missed", None: ""}[one["within_target"]],
+    }
+    parts: list[Text | Table] = [plain(f"Request {one['id']} to {one['model']}: {one['outcome']}", "bold")]
+    parts += [plain(f"{name:<13}{value}") for name, value in facts.items() if value]
+    if costs := one["costs_s"]:
+        show = _ms if one["policy"] == "cost" else "{:g}".format
+        rows = [(w, show(costs[w]), "chosen" if w == one["worker"] else "") for w in sorted(costs, key=costs.get)]
+        parts += [plain(""), table(("Worker with room", f"Cost (policy: {one['policy']})", ""), rows)]
+    if requests[1:]:
+        parts.append(plain("\nEarlier requests had this id too; --json shows them.", "yellow"))
+    return Group(*parts)
+
+
+def _ms(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1000:,.1f} ms"
+
+
+def _cell(key: str, value: Any, brief: bool) -> Text:
     if key == "adapter_tiers" and value:
+        if brief:
+            return plain(", ".join(f"{len(value[tier])} {tier}" for tier in ("gpu", "host") if value[tier]))
         return plain("\n".join(f"{tier}: {_some(value[tier])}" for tier in ("gpu", "host", "disk") if value[tier]))
     return plain(",".join(map(str, value)) if key == "gpus" else value, _COLOURS[value] if key == "state" else "")
 

@@ -46,6 +46,7 @@ def _worker(worker: Worker) -> dict[str, Any]:
         "pid": process.pid if process else None,
         "url": worker.plan.url,
         "gpus": worker.plan.gpus,
+        "gpu_uuids": worker.plan.visible_devices.split(",") if worker.plan.gpus else [],
         "in_flight": len(worker.flights),
         "served": worker.served,
         "adapters": [name(key) for key in reversed(gpu | host)],  # the rest are on disk
