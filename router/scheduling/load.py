@@ -1,11 +1,19 @@
 """The scheduler's model of one worker, kept from its own decisions and the token stream."""
 
+import math
 from dataclasses import dataclass
+from itertools import islice
 
+from router.scheduling.learning import Rates, Usage
+from router.scheduling.prefixes import PrefixCache
 from router.scheduling.residency import Residency
 from router.scheduling.ticket import Ticket
 
 _UNLIMITED = 1 << 60
+_GUESSED_CACHE_TOKENS = 200_000
+_SHORTEST_PREFIX = 256  # a shorter match saves too little to choose a worker by
+_RECENT_S = 2.5
+_FEWEST_STEPS = 8  # tokens come in bursts, so a shorter answer says little about a step
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,54 +29,185 @@ class Capacity:
     adapter_lifetime: int | None = None  # distinct adapters that it may ever be given
 
 
+@dataclass(slots=True)
+class _Stay:
+    """One ticket on one worker."""
+
+    kv_tokens: int
+    context_tokens: float  # on average over its answer
+    stall_s: float
+    queued: bool  # behind other prompts
+    # These three are taken at its start, and again at its first token.
+    since_s: float
+    made: int
+    meters: tuple[float, int, int]
+
+
 class Load:
-    def __init__(self, worker: str, capacity: Capacity) -> None:
+    def __init__(self, worker: str, capacity: Capacity, rates: Rates) -> None:
         self.worker = worker
         self.capacity = capacity
+        self.sized = bool(capacity.max_batch_size or capacity.kv_cache_tokens)
         self.open = False  # takes tickets that are not pinned to it
         self.adapters = Residency(capacity.gpu_slots or _UNLIMITED, capacity.host_slots or 0)
         self.adapters_seen: set[str] = set()  # kept only under a lifetime budget
-        self.tickets: set[Ticket] = set()
+        self.tickets: dict[Ticket, _Stay] = {}
         self.prefilling: set[Ticket] = set()
         self.sequences = 0
         self.kv_tokens = 0
+        self.lone_slots = 0.0  # roughly, the slots that one request holds alone: they free sooner if steps are faster
+        self.drift = 0.0  # the logarithm of its times over a typical worker's
+        self.slowness = 1.0  # that ratio, where it is more than noise
+        self.turn = 0  # the number of its latest start, which breaks ties
+        self.awaited_s = -math.inf  # until when some ticket waits for this worker in particular
+        self._rates = rates
+        self._most_sequences = capacity.max_batch_size or _UNLIMITED
+        self._most_kv_tokens = capacity.kv_cache_tokens or _UNLIMITED
+        cache_tokens = capacity.kv_cache_tokens or _GUESSED_CACHE_TOKENS
+        self._prefixes = PrefixCache(cache_tokens if capacity.prefix_cache else 0)
+        self._sharers: dict[str, dict[Ticket, None]] = {}  # by adapter
+        self._context_tokens = 0.0
+        self._prefilled_s = -math.inf  # when it will be through the prompts that it has
+        self._stalled = 0.0
+        self._changed_s = -math.inf
+        self._context_seconds = 0.0  # this and the next two only ever grow
+        self._prefill_tokens = 0
+        self._adapter_loads = 0
 
-    def can_start(self, ticket: Ticket) -> bool:
-        capacity = self.capacity
+    def may_run(self, ticket: Ticket) -> bool:
+        """Whether it could, given room."""
         if not (ticket.pinned == self.worker if ticket.pinned else self.open):
             return False
         if ticket.workers is not None and self.worker not in ticket.workers:
             return False
-        if ticket.adapter and not (self.adapters.admits(ticket.adapter) and self._within_lifetime(ticket.adapter)):
-            return False
+        lifetime, seen = self.capacity.adapter_lifetime, self.adapters_seen
+        return not lifetime or not ticket.adapter or ticket.adapter in seen or len(seen) < lifetime
+
+    def has_slot(self, ticket: Ticket) -> bool:
+        return not ticket.adapter or self.adapters.admits(ticket.adapter)
+
+    def fits(self, ticket: Ticket) -> bool:
+        """An idle worker takes anything, so that what can never fit gets the engine's error and does not wait."""
         return not self.tickets or (
-            self.sequences + ticket.sequences <= (capacity.max_batch_size or _UNLIMITED)
-            and self.kv_tokens + self._kv_tokens(ticket) <= (capacity.kv_cache_tokens or _UNLIMITED)
-            and sum(other.prompt_tokens for other in self.prefilling) < 8192
+            self.sequences + ticket.sequences <= self._most_sequences
+            and self.kv_tokens + self._kv_tokens(ticket) <= self._most_kv_tokens
         )
 
-    def add(self, ticket: Ticket) -> None:
-        self.tickets.add(ticket)
+    @property
+    def full(self) -> bool:
+        return self.sequences >= self._most_sequences or self.kv_tokens >= self._most_kv_tokens
+
+    def stall_s(self, ticket: Ticket) -> float:
+        """For how long the ticket's uncached prompt and its adapter would stop a typical worker."""
+        rates = self._rates
+        return rates.prefill_token_s * self._new_tokens(ticket) + rates.adapter_load_s * self._lacks(ticket.adapter)
+
+    def slot_steps(self, ticket: Ticket) -> float:
+        """For how many more steps a slot would be held, if the ticket ran here."""
+        tokens = ticket.expected_tokens
+        if not (sharers := self._sharers.get(ticket.adapter)):
+            return tokens
+        left = max([other.expected_tokens - other.made for other in islice(reversed(sharers), 8)])
+        return 0.7 * max(0.0, tokens - max(left, 0.0)) + 0.2 * tokens / len(sharers)  # lengths are only guesses
+
+    def backlog_s(self, now: float) -> float:
+        return self._prefilled_s - now if self._prefilled_s > now else 0.0
+
+    def step_s(self) -> float:
+        """With no prompt in it."""
+        return self.slowness * (self._rates.step_s + self._rates.context_token_s * self._context_tokens)
+
+    def stalled(self, now: float) -> float:
+        """The share of its recent time that went on prompts and adapter loads."""
+        return self._stalled * math.exp((self._changed_s - now) / _RECENT_S) if self.tickets else 0.0
+
+    def add(self, ticket: Ticket, now: float) -> None:
+        self._advance(now)
+        backlog_s, stall_s = self.backlog_s(now), self.slowness * self.stall_s(ticket)
+        kv_tokens, queued = self._kv_tokens(ticket), bool(self.prefilling)
+        stay = _Stay(kv_tokens, ticket.context_tokens, stall_s, queued, now, ticket.made, self._meters())
+        self.tickets[ticket] = stay
         if ticket.watched:
             self.prefilling.add(ticket)
         self.sequences += ticket.sequences
-        self.kv_tokens += self._kv_tokens(ticket)
+        self.kv_tokens += stay.kv_tokens
+        self._context_tokens += stay.context_tokens
+        self._prefilled_s = now + backlog_s + stall_s
+        self._stalled += stall_s / _RECENT_S
+        self._prefill_tokens += self._new_tokens(ticket)
+        self._adapter_loads += self._lacks(ticket.adapter)
+        self._prefixes.add(ticket.blocks)
         if ticket.adapter:
             self.adapters.acquire(ticket.adapter)
+            self._sharers.setdefault(ticket.adapter, {})[ticket] = None
+            self._count_lone_slots()
             if self.capacity.adapter_lifetime:
                 self.adapters_seen.add(ticket.adapter)
 
-    def remove(self, ticket: Ticket) -> None:
-        self.tickets.remove(ticket)
-        self.prefilling.discard(ticket)
+    def first_token(self, ticket: Ticket, now: float) -> None:
+        if not self._end_prefill(ticket, now):
+            return
+        self._advance(now)
+        stay = self.tickets[ticket]
+        # Any other wait would be taken for slow prefill.
+        if not (stay.queued or self.prefilling) and self.kv_tokens < 0.9 * self._most_kv_tokens:
+            self._learn(ticket, 1.5 if len(self.tickets) > 1 else 1.0, now)  # it may have come in mid-step
+        stay.since_s, stay.made, stay.meters = now, ticket.made, self._meters()
+
+    def remove(self, ticket: Ticket, now: float, completed: bool) -> None:
+        self._advance(now)
+        stay = self.tickets[ticket]
+        steps = (ticket.made - stay.made) / ticket.sequences
+        if not self._end_prefill(ticket, now) and completed and steps >= (_FEWEST_STEPS if ticket.watched else 1):
+            self._learn(ticket, steps, now)
+        del self.tickets[ticket]
         self.sequences -= ticket.sequences
-        self.kv_tokens -= self._kv_tokens(ticket)
+        self.kv_tokens -= stay.kv_tokens
+        self._context_tokens -= stay.context_tokens
+        if not self.tickets:
+            self._context_tokens, self._prefilled_s = 0.0, now
         if ticket.adapter:
             self.adapters.release(ticket.adapter)
+            del self._sharers[ticket.adapter][ticket]
+            if not self._sharers[ticket.adapter]:
+                del self._sharers[ticket.adapter]
+            self._count_lone_slots()
 
-    def _within_lifetime(self, adapter: str) -> bool:
-        return adapter in self.adapters_seen or len(self.adapters_seen) < (self.capacity.adapter_lifetime or _UNLIMITED)
+    def _new_tokens(self, ticket: Ticket) -> int:
+        cached = self._prefixes.cached_tokens(ticket.blocks)
+        return max(0, ticket.prompt_tokens + ticket.made - (cached if cached >= _SHORTEST_PREFIX else 0))
+
+    def _lacks(self, adapter: str) -> bool:
+        return bool(adapter) and adapter not in self.adapters.host
 
     def _kv_tokens(self, ticket: Ticket) -> int:
-        answer = ticket.max_tokens if self.capacity.reserves_max_tokens else min(ticket.max_tokens, 256)
+        answer = ticket.max_tokens if self.capacity.reserves_max_tokens else ticket.made + int(ticket.expected_tokens)
         return ticket.sequences * (ticket.prompt_tokens + answer)
+
+    def _count_lone_slots(self) -> None:
+        self.lone_slots = sum([1 / count**2 for count in self.adapters.running.values()])
+
+    def _end_prefill(self, ticket: Ticket, now: float) -> bool:
+        if ticket not in self.prefilling:
+            return False
+        self.prefilling.remove(ticket)
+        if self.backlog_s(now) or self.prefilling:
+            self._prefilled_s = now + math.fsum([self.tickets[other].stall_s for other in self.prefilling])
+        return True
+
+    def _learn(self, ticket: Ticket, steps: float, now: float) -> None:
+        """Compare the time that the ticket's latest `steps` took with all that the worker was given meanwhile."""
+        stay = self.tickets[ticket]
+        if ticket.prompt_tokens and (seconds := now - stay.since_s) > 0:
+            context_seconds, tokens, loads = (a - b for a, b in zip(self._meters(), stay.meters, strict=True))
+            usage = Usage(steps, steps * context_seconds / seconds, tokens, loads)
+            self.drift += 0.1 * self._rates.learn(usage, seconds / math.exp(self.drift))
+
+    def _advance(self, now: float) -> None:
+        if self.tickets:
+            self._context_seconds += self._context_tokens * (now - self._changed_s)
+        self._stalled = self.stalled(now)
+        self._changed_s = now
+
+    def _meters(self) -> tuple[float, int, int]:
+        return self._context_seconds, self._prefill_tokens, self._adapter_loads

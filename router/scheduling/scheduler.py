@@ -1,13 +1,29 @@
-"""Holds each request until some worker can start it, and then chooses the worker."""
+"""Holds each request until some worker can start it, and chooses request and worker together.
+
+docs/scheduling.md explains the whole. `waiting` is the queue, `load` the model of a worker, `cost` the price of a
+pairing, `matching` one pass, and `learning` what is measured along the way.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import count
 
 from router.config.schema import LatencyTargets, Policy
+from router.scheduling.cost import first_token_by_s
+from router.scheduling.learning import Experience
 from router.scheduling.load import Capacity, Load
+from router.scheduling.matching import Matching
 from router.scheduling.residency import Tier
 from router.scheduling.ticket import Ticket
+from router.scheduling.waiting import Waiting
 
 TICK_S = 0.02  # while tickets wait, `assign` is called this often even if nothing happens
 
-_LOAD_COST = {Tier.GPU: 0, Tier.HOST: 2, Tier.DISK: 4}
+_OUTPUT_WEIGHT = 2  # of a token made, against a prompt token, in a tenant's use
+_NOISE = 0.2  # workers whose speeds differ by less count as equal
+_PATIENCE = 18  # first-token targets, after which a ticket is overdue
+_WORK_ORDER = 10  # seconds further back in the queue, for a second of an engine's time
+_ADVICE_SHARE = 0.03
 
 
 class Scheduler:
@@ -15,11 +31,13 @@ class Scheduler:
         self.targets = targets
         self.policy = policy
         self.loads: dict[str, Load] = {}
-        self.waiting: dict[Ticket, None] = {}
+        self.waiting = Waiting()
+        self.experience = Experience()
+        self._turns = count(1)
 
     def add_worker(self, worker: str, capacity: Capacity) -> Load:
         """The caller sets `open`, and corrects `adapters` and `adapters_seen` where the worker reports them."""
-        load = self.loads[worker] = Load(worker, capacity)
+        load = self.loads[worker] = Load(worker, capacity, self.experience.rates)
         return load
 
     def remove_worker(self, worker: str) -> None:
@@ -28,46 +46,103 @@ class Scheduler:
 
     def submit(self, ticket: Ticket) -> None:
         """A released ticket may come again, with its `made` tokens now part of what must be prefilled."""
-        self.waiting[ticket] = None
+        experience, rates = self.experience, self.experience.rates
+        experience.arrived_s = max(experience.arrived_s, ticket.arrived_s)
+        experience.heat.add(ticket.topic, ticket.arrived_s)
+        tokens = ticket.expected_tokens = experience.lengths.expect(ticket)
+        stall_s = ticket.stall_s = min([load.stall_s(ticket) for load in self.loads.values()], default=0.0)
+        ticket.start_by_s = first_token_by_s(ticket, self.targets) - stall_s
+        ticket.overdue_s = ticket.arrived_s + _PATIENCE * self.targets.first_token_s
+        if rates.step_s <= self.targets.output_token_s:  # where no target can be met, size must not reorder anything
+            ticket.overdue_s -= self.targets.prompt_token_s * ticket.prompt_tokens
+        work_s = stall_s + tokens * rates.context_token_s * ticket.context_tokens
+        ticket.order_s = ticket.start_by_s + _WORK_ORDER * work_s
+        if ticket.deadline_s < math.inf:
+            last_start_s = ticket.deadline_s - stall_s - tokens * max(rates.step_s, self.targets.output_token_s)
+            ticket.overdue_s = min(ticket.overdue_s, last_start_s)
+            ticket.order_s = min(ticket.order_s, last_start_s)
+        if ticket.made:  # its client is looking at half an answer
+            ticket.overdue_s = min(ticket.overdue_s, ticket.arrived_s)
+        ticket.urgent, ticket.awaits, ticket.review_s = False, None, -math.inf
+        self.waiting.add(ticket)
 
     def assign(self, now: float) -> list[Ticket]:
         """Return the tickets that start now, each with its `worker`. Call it after any other method."""
-        started = []
-        for ticket in self.waiting:
-            if able := [load for load in self.loads.values() if load.can_start(ticket)]:
-                ticket.costs_s = {load.worker: self._cost(ticket, load) for load in able}
-                ticket.worker = min(ticket.costs_s, key=ticket.costs_s.__getitem__)
-                self.loads[ticket.worker].add(ticket)
-                started.append(ticket)
-        for ticket in started:
-            del self.waiting[ticket]
+        started: list[Ticket] = []
+
+        def start(ticket: Ticket, load: Load) -> bool:
+            self.waiting.remove(ticket)
+            load.add(ticket, now)
+            ticket.worker, load.turn = load.worker, next(self._turns)
+            started.append(ticket)
+            return self.waiting.charge(ticket, ticket.prompt_tokens + _answer_charge(ticket))
+
+        if self.waiting and self.policy == "cost":
+            Matching(now, list(self.loads.values()), self.waiting, self.targets, self.experience).run(start)
+        else:
+            while self.waiting and self._forward(now, start):
+                pass
         return started
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         """The first since it was assigned. Called for watched tickets only."""
         assert ticket.worker
-        self.loads[ticket.worker].prefilling.discard(ticket)
+        self.loads[ticket.worker].first_token(ticket, now)
 
     def release(self, ticket: Ticket, now: float, completed: bool) -> None:
         """End a wait or a lease. `completed` means that the answer ran to its end, so its length can be learnt from."""
         if ticket.worker is None:
-            self.waiting.pop(ticket, None)
-        else:
-            self.loads[ticket.worker].remove(ticket)
-            ticket.worker = None
+            if ticket in self.waiting:
+                self.waiting.remove(ticket)
+            return
+        load = self.loads[ticket.worker]
+        load.remove(ticket, now, completed)
+        ticket.worker = None
+        self.waiting.charge(ticket, _OUTPUT_WEIGHT * ticket.made - _answer_charge(ticket))
+        if ticket.adapter and ticket.adapter not in load.adapters.running:
+            self.experience.turnover.note(now)
+        if completed and ticket.made and ticket.prompt_tokens:
+            self.experience.lengths.learn(ticket)
+            self._compare_speeds()
 
     def prefetch(self, ticket: Ticket) -> str | None:
         """The worker, if any, that should read a waiting ticket's adapter into host memory now."""
-        loads = [load for load in self.loads.values() if load.open and not load.capacity.adapter_lifetime]
-        if not loads or any(load.adapters.tier(ticket.adapter) < Tier.DISK for load in loads):
+        loads = [load for load in self.loads.values() if load.may_run(ticket) and not load.capacity.adapter_lifetime]
+        if not (ticket.adapter and loads) or any(load.adapters.tier(ticket.adapter) < Tier.DISK for load in loads):
             return None
-        load = min(loads, key=lambda load: len(load.tickets))
+        load = max(loads, key=lambda load: (load.adapters.free_slots > 0, load.lone_slots, -len(load.tickets)))
         load.adapters.warm(ticket.adapter)
         return load.worker
 
     def advice(self) -> str | None:
         """For the user, when one change would help more than any other."""
-        return None
+        if (share := self.experience.slot_waits.value) < _ADVICE_SHARE:
+            return None
+        return (
+            f"{share:.0%} of recent requests waited for an adapter slot while workers had room; "
+            "raising adapters.gpu_slots would help more than anything else"
+        )
 
-    def _cost(self, ticket: Ticket, load: Load) -> float:
-        return len(load.tickets) + (_LOAD_COST[load.adapters.tier(ticket.adapter)] if ticket.adapter else 0)
+    def _forward(self, now: float, start: Callable[[Ticket, Load], bool]) -> bool:
+        """As a proxy does: at once, and blind to what the worker has room for. Return whether any ticket started."""
+        waiting, loads = self.waiting, self.loads.values()
+        front = waiting.front(now, set(self.loads), {""}, False) | waiting.strays()
+        opened, before = [load for load in loads if load.open], len(waiting)
+        for ticket in sorted(front, key=waiting.serials.__getitem__):
+            if able := [load for load in (loads if ticket.pinned else opened) if load.may_run(ticket)]:
+                counts = self.policy == "least_requests"
+                ticket.costs_s = None
+                start(ticket, min(able, key=lambda load: (counts * len(load.tickets), load.turn)))
+        return len(waiting) < before
+
+    def _compare_speeds(self) -> None:
+        """What all workers have in common belongs to the shared rates."""
+        common = math.fsum([load.drift for load in self.loads.values()]) / len(self.loads)
+        for load in self.loads.values():
+            load.drift -= common
+            load.slowness = math.exp(load.drift) if abs(load.drift) > _NOISE else 1.0
+
+
+def _answer_charge(ticket: Ticket) -> float:
+    """Paid at the start, and put right at the end."""
+    return _OUTPUT_WEIGHT * ticket.sequences * ticket.expected_tokens

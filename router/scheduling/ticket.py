@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 DEFAULT_PRIORITY = 5
+_TOPIC_BLOCKS = 16
 
 
 @dataclass(eq=False, slots=True)
@@ -27,3 +28,23 @@ class Ticket:
     made: int = 0  # tokens so far, on every worker; the caller adds to it as they come
     worker: str | None = None  # while it holds a lease
     costs_s: dict[str, float] | None = None  # what the workers that could have taken it would have cost
+
+    # The scheduler's own, set anew by each `submit`
+    expected_tokens: float = 0.0  # still to make
+    stall_s: float = 0.0  # what its prompt and adapter take on the worker that has most of them
+    order_s: float = 0.0  # its place among those that can still meet the target
+    start_by_s: float = 0.0  # any later, and its first token misses the target
+    overdue_s: float = 0.0  # from then on it goes before those
+    urgent: bool = False  # room is being cleared for it
+    awaits: str | None = None  # a busy worker that is worth waiting for,
+    review_s: float = 0.0  # and until when
+
+    @property
+    def context_tokens(self) -> float:
+        """What each step of its answer will read, on average."""
+        return self.sequences * (self.prompt_tokens + self.made + self.expected_tokens / 2)
+
+    @property
+    def topic(self) -> str | int:
+        """Equal for tickets that want the same things cached: an adapter, or the start of a prompt."""
+        return self.adapter or (self.blocks[min(_TOPIC_BLOCKS, len(self.blocks)) - 1] if self.blocks else "")

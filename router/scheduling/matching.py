@@ -1,0 +1,246 @@
+"""One pass over the front of the queue, which pairs tickets with workers.
+
+Tickets are tried in the order of their rank. One that cannot start may claim a worker or a slot, which is then
+not fed with tickets of a lower rank. Claims are made anew in every pass, so none can leak.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+from router.config.schema import LatencyTargets
+from router.scheduling.cost import Costs
+from router.scheduling.learning import Experience
+from router.scheduling.load import Load
+from router.scheduling.ticket import Ticket
+from router.scheduling.waiting import Waiting
+
+_OVERDUE, _TIMELY, _LATE = range(3)
+_Rank = tuple[float, ...]  # the priority, the tenant's turn, one of the three above, and what orders that class
+_STANDING = 2
+
+_OVERDUE_SHARE = 0.3  # overdue tickets that go first, for each other start; without a limit, overload makes all late
+_MOST_CREDIT = 20
+_PRESSURE = 0.96  # of the time that the token target allows
+_RESERVED_SLOTS = 0.05  # the share that late tickets leave to timely ones
+_SLOT_LEAD = 4  # an overdue ticket may need this many slots to free before one is its own
+_BACKLOG = 0.45  # of the first-token target
+_SLOT_ORDER = 5  # seconds further back in the queue, for a second of slot time
+_AWAITED = 0.5  # in first-token targets
+_LAST_CALL = 0.2  # stop waiting for a better worker with this much of the first-token target left
+_LEAST_PATIENCE = 0.2  # beside a worker that others wait for
+_WORTH_WAITING = 1  # the least saving, in first-token targets
+_CLAIMS = 4  # in one pass
+_LOOKS = 256  # in one pass, at a worker for a ticket that then goes on waiting
+
+
+class Matching:
+    def __init__(
+        self, now: float, loads: list[Load], waiting: Waiting, targets: LatencyTargets, experience: Experience
+    ) -> None:
+        self._now = now
+        self._loads = loads
+        self._waiting = waiting
+        self._targets = targets
+        self._experience = experience
+        self._hopeless = experience.rates.step_s > targets.output_token_s  # so first come, first served
+        self._room = [load for load in loads if not load.full]
+        self._easy = [load for load in self._room if not load.tickets or self._at_ease(load)]
+        slotted = [load.adapters for load in loads if load.open and load.capacity.gpu_slots]
+        slots = sum([adapters.gpu_slots for adapters in slotted])
+        used = sum([len(adapters.running) for adapters in slotted])
+        self._costs = Costs(now, targets, experience, used / (slots or 1))
+        self._slots_full = used + 1 >= 0.95 * slots > 0
+        arriving = now - experience.arrived_s < targets.first_token_s
+        self._spare_slots = slots - used - arriving * int(_RESERVED_SLOTS * slots)  # those that late tickets may take
+        self._slot_wait_s = _SLOT_LEAD * experience.turnover.gap_s(now)
+        self._claims: dict[tuple[str, str | None], _Rank] = {}  # a worker, or a slot on it -> the last rank let in
+        self._claimants: set[str] = set()  # adapters
+        self._looks = _LOOKS
+
+    def run(self, start: Callable[[Ticket, Load], bool]) -> None:
+        """`start` returns whether it may now be another tenant's turn."""
+        while self._waiting and self._room and self._walk(start):
+            pass
+
+    def _walk(self, start: Callable[[Ticket, Load], bool]) -> bool:
+        """Start what can start, best first. Return whether the queue deserves another look."""
+        experience, started = self._experience, False
+        front, strays = self._front()
+        for rank, ticket in sorted([(self._rank(ticket), ticket) for ticket in front | strays]):
+            overdue = rank[_STANDING] == _OVERDUE
+            if overdue and experience.overdue_credit < 1 and not ticket.urgent:
+                return True  # its rank has changed
+            if self._looks <= 0 and ticket not in strays and not ticket.pinned:
+                continue
+            if not (able := self._able(ticket, rank)):
+                self._claim(ticket, rank)
+            elif load := self._choose(ticket, rank, able):
+                opens_slot = bool(ticket.adapter) and ticket.adapter not in load.adapters.running
+                started, turn_passed = True, start(ticket, load)
+                self._note_start(ticket, load, overdue, opens_slot)
+                if turn_passed or not self._room:
+                    break
+        return started and self._looks > 0
+
+    def _note_start(self, ticket: Ticket, load: Load, overdue: bool, opens_slot: bool) -> None:
+        if load.full:
+            self._room.remove(load)
+        if load in self._easy and (load.full or not self._at_ease(load)):
+            self._easy.remove(load)
+        self._spare_slots -= opens_slot
+        experience = self._experience
+        credit = experience.overdue_credit + (-1 if overdue else _OVERDUE_SHARE)
+        experience.overdue_credit = min(max(credit, 0), _MOST_CREDIT)
+        waited = self._now - ticket.arrived_s > self._targets.first_token_s / 2
+        experience.slot_waits.add(opens_slot and waited and self._slots_full and 2 * len(self._easy) > len(self._loads))
+
+    def _front(self) -> tuple[set[Ticket], set[Ticket]]:
+        now, waiting = self._now, self._waiting
+        if len(waiting) == 1:
+            return set(waiting), set()
+        joinable = {""}.union(*[load.adapters.running for load in self._easy]) if self._easy else set()
+        slot_free = any(load.adapters.free_slots for load in self._easy)
+        timely = slot_free or waiting.contested or ("" in joinable and "" in waiting.by_adapter)
+        front = waiting.front(now, {load.worker for load in self._room}, joinable, timely)
+        if not (slot_free or waiting.contested):
+            front = {one for one in front if one.adapter in joinable or one.urgent or self._overdue(one)}
+        return front, waiting.strays()
+
+    def _at_ease(self, load: Load) -> bool:
+        """Whether it can take more and keep its requests within the targets, or could not do so anyway."""
+        now, targets, rates = self._now, self._targets, self._experience.rates
+        if self._hopeless or not load.sized:
+            return True
+        if load.prefilling and load.backlog_s(now) > _BACKLOG * targets.first_token_s:
+            return False
+        if load.stalled(now) + load.step_s() / targets.output_token_s < _PRESSURE:
+            return True
+        too_slow = load.slowness * rates.step_s > 0.6 * targets.output_token_s
+        return too_slow or not rates.trusted or len(load.tickets) == len(load.prefilling)
+
+    @cached_property
+    def _running(self) -> set[str]:
+        return {""}.union(*[load.adapters.running for load in self._loads])
+
+    def _overdue(self, ticket: Ticket) -> bool:
+        """Sooner for one that needs a slot, the more seldom slots free."""
+        left_s = ticket.overdue_s - self._now
+        late = self._now > ticket.start_by_s
+        return left_s <= 0 or (late and left_s <= self._slot_wait_s and ticket.adapter not in self._running)
+
+    def _rank(self, ticket: Ticket) -> _Rank:
+        waiting, experience = self._waiting, self._experience
+        order_s = ticket.overdue_s
+        if ticket.urgent or (experience.overdue_credit >= 1 and self._overdue(ticket)):
+            standing = _OVERDUE
+        elif self._now > ticket.start_by_s or self._hopeless:
+            standing = _LATE
+        else:
+            standing, order_s = _TIMELY, ticket.order_s
+            if ticket.adapter:  # those that wait for one adapter will share its slot
+                slot_s = ticket.expected_tokens * experience.rates.step_s
+                order_s += _SLOT_ORDER * slot_s / len(waiting.by_adapter[ticket.adapter])
+        return ticket.priority, waiting.turn(ticket), standing, order_s, ticket.overdue_s, waiting.serials[ticket]
+
+    def _able(self, ticket: Ticket, rank: _Rank) -> list[Load]:
+        adapter, claims, standing = ticket.adapter, self._claims, rank[_STANDING]
+        loads = self._room if standing == _OVERDUE else self._easy
+        if adapter:
+            may_open = standing != _LATE or self._spare_slots > 0 or self._hopeless or self._waiting.contested
+            loads = [
+                load
+                for load in loads
+                if adapter in (running := load.adapters.running)
+                or (len(running) < load.adapters.gpu_slots and (may_open or not (running and load.capacity.gpu_slots)))
+            ]
+        able = [load for load in loads if load.fits(ticket) and load.may_run(ticket)]
+        if claims:
+            able = [
+                load
+                for load in able
+                if rank <= claims.get((load.worker, None), rank) and rank <= claims.get((load.worker, adapter), rank)
+            ]
+        if not able:
+            self._looks -= max(len(loads), len(self._loads) // 8)
+        return able
+
+    @cached_property
+    def _slots(self) -> list[tuple[int, str, str, Load]]:
+        """Those with the fewest requests first. Draining keeps a slot there, so each pass claims the same ones."""
+        return sorted(
+            [(count, load.worker, name, load) for load in self._loads for name, count in load.adapters.running.items()]
+        )
+
+    def _claim(self, ticket: Ticket, rank: _Rank) -> None:
+        overdue, claims = rank[_STANDING] == _OVERDUE, self._claims
+        if not (overdue or self._waiting.contested) or len(self._claimants) >= _CLAIMS:
+            return
+        if ticket.adapter in self._claimants:
+            return
+        loads = {load.worker: load for load in self._loads if load.may_run(ticket)}
+        self._looks -= len(self._loads) // 2
+        if not loads:
+            return
+        self._claimants.add(ticket.adapter)
+        ticket.urgent = overdue
+        bar = rank if overdue else (*rank[:_STANDING], math.inf)
+        if slotted := [load for load in loads.values() if load.has_slot(ticket)]:
+            claims.setdefault((min(slotted, key=lambda load: load.kv_tokens).worker, None), bar)
+            return
+        for _, worker, adapter, _ in self._slots:
+            if worker in loads and (worker, adapter) not in claims:
+                claims[worker, adapter] = bar
+                return
+
+    def _choose(self, ticket: Ticket, rank: _Rank, able: list[Load]) -> Load | None:
+        """The cheapest of `able`, unless a busy worker is worth waiting for."""
+        now, overdue = self._now, rank[_STANDING] == _OVERDUE
+        if now < ticket.review_s and not overdue and all(o.tickets and o.worker != ticket.awaits for o in able):
+            self._looks -= len(able) // 4
+            return None
+        known = ticket.prompt_tokens and all(load.sized for load in able)
+        costs_s = ticket.costs_s = (self._costs.of if known else self._costs.by_count)(ticket, able)
+        cheapest_s = min(costs_s.values()) * (1 + 1e-9)
+        best = min([load for load in able if costs_s[load.worker] <= cheapest_s], key=lambda load: load.turn)
+        if not known or self._hopeless or len(able) == len(self._loads) or not all(load.tickets for load in able):
+            return best
+        if not (better := self._worth_waiting_for(ticket, rank, best, costs_s)):
+            return best
+        self._looks -= 2 * len(self._loads)
+        ticket.awaits = better.worker
+        ticket.review_s = now + self._targets.first_token_s * (0.1 if rank[_STANDING] == _TIMELY else 0.3)
+        better.awaited_s = now + _AWAITED * self._targets.first_token_s
+        if overdue:
+            self._claims.setdefault((better.worker, None), rank)
+        return None
+
+    def _worth_waiting_for(self, ticket: Ticket, rank: _Rank, best: Load, costs_s: dict[str, float]) -> Load | None:
+        """A busy worker that has the ticket's prefix or adapter, if the saving outweighs the risk of waiting."""
+        target_s, timely = self._targets.first_token_s, rank[_STANDING] == _TIMELY
+        patience = (ticket.start_by_s - self._now) / target_s - _LAST_CALL if timely else 1.0
+        if (
+            best.awaited_s > self._now
+        ):  # taking the place of a ticket that is cached there would start a chain of misses
+            patience = max(patience, _LEAST_PATIENCE)
+        if patience <= 0:
+            return None
+        stall_s = best.stall_s(ticket)
+        warmer = [
+            load
+            for load in self._loads
+            if load.worker not in costs_s
+            and (ticket.adapter in load.adapters.running or load.stall_s(ticket) < stall_s)
+            and load.may_run(ticket)
+            and (timely or load.has_slot(ticket))
+            and ticket.expected_tokens * load.step_s() < target_s * len(load.tickets)  # some answer will end soon
+        ]
+        if not warmer:
+            return None
+        warm_costs_s = self._costs.of(ticket, warmer)
+        better = min(warmer, key=lambda load: warm_costs_s[load.worker])
+        return (
+            better
+            if (costs_s[best.worker] - warm_costs_s[better.worker]) * patience > _WORTH_WAITING * target_s
+            else None
+        )

@@ -1,0 +1,138 @@
+"""Runs traffic through the scheduler that serves, in front of simulated workers, in virtual time."""
+
+import heapq
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from router.config.schema import LatencyTargets, Policy
+from router.errors import SetupError
+from router.scheduling.load import Capacity
+from router.scheduling.residency import Residency
+from router.scheduling.scheduler import TICK_S, Scheduler
+from router.scheduling.ticket import Ticket
+from router.simulation.batcher import Batcher, Work
+from router.simulation.timing import Timing
+from router.simulation.traffic import Arrival
+
+_ARRIVAL, _TICK = -1, -2  # any other event is the end of that worker's step
+_COUNTING_STEPS = 8  # `Ticket.made` is brought up to date this often
+
+
+@dataclass(frozen=True)
+class Host:
+    gpus: int  # a worker on each
+    slots: int = 8
+    policy: Policy = "cost"
+    max_batch_size: int = 256
+    kv_cache_tokens: int = 400_000
+    reserves_max_tokens: bool = True
+    max_tokens: int = 2048  # of requests that have none recorded
+    timing: Timing = field(default_factory=Timing)
+    speeds: tuple[float, ...] = ()  # of the first workers, over `timing`'s
+    targets: LatencyTargets = field(default_factory=LatencyTargets)
+
+
+@dataclass(slots=True)
+class Served:
+    arrival: Arrival
+    worker: int | None = None
+    first_s: float = math.inf  # this and the next: infinite if it had not come when the replay stopped
+    last_s: float = math.inf
+
+    @property
+    def wait_s(self) -> float:
+        return self.first_s - self.arrival.at_s
+
+    def met(self, targets: LatencyTargets) -> bool:
+        arrival = self.arrival
+        rest_s = max(targets.first_token_s, targets.output_token_s * arrival.output_tokens)
+        first_s = targets.first_token_s + targets.prompt_token_s * arrival.prompt_tokens
+        return self.wait_s <= first_s and self.last_s - self.first_s <= rest_s
+
+
+class Replay:
+    def __init__(self, host: Host) -> None:
+        self.scheduler = Scheduler(host.targets, host.policy)
+        self.served: list[Served] = []
+        self._host = host
+        self._batchers: list[Batcher] = []
+        self._tickets: dict[Work, Ticket] = {}
+        self._events: list[tuple[float, int]] = []
+        self._due: set[int] = set()  # the workers, and the tick, that have an event to come
+        self._stepping: set[int] = set()
+        batch, kv_tokens, host_slots = host.max_batch_size, host.kv_cache_tokens, 4 * host.slots
+        capacity = Capacity(batch, kv_tokens, host.reserves_max_tokens, True, host.slots, host_slots)
+        for worker in range(host.gpus):
+            self._batchers.append(Batcher(host.timing, batch, kv_tokens, Residency(host.slots, host_slots)))
+            self.scheduler.add_worker(str(worker), capacity).open = True
+
+    def run(self, arrivals: Iterable[Arrival], until_s: float = math.inf) -> list[Served]:
+        """After `until_s` nothing more arrives or starts, and what has started runs to its end."""
+        arrivals, events, scheduler = iter(arrivals), self._events, self.scheduler
+        if arrival := next(arrivals, None):
+            events.append((arrival.at_s, _ARRIVAL))
+        while events:
+            now, event = heapq.heappop(events)
+            self._due.discard(event)
+            if event == _ARRIVAL and arrival and now <= until_s:
+                self._submit(arrival)
+                if arrival := next(arrivals, None):
+                    heapq.heappush(events, (arrival.at_s, _ARRIVAL))
+            elif event >= 0 and not self._step(event, now):
+                continue
+            if now <= until_s:
+                for ticket in scheduler.assign(now):
+                    self._start(ticket, now)
+                if scheduler.waiting:
+                    self._wake(_TICK, now + TICK_S)
+        return self.served
+
+    def _wake(self, event: int, at_s: float) -> None:
+        if event not in self._due:
+            self._due.add(event)
+            heapq.heappush(self._events, (at_s, event))
+
+    def _submit(self, arrival: Arrival) -> None:
+        self.served.append(served := Served(arrival))
+        max_tokens = max(arrival.max_tokens or self._host.max_tokens, arrival.output_tokens)
+        ticket = Ticket(arrival.at_s, arrival.prompt_tokens, max_tokens, adapter=arrival.adapter, blocks=arrival.blocks)
+        ticket.tenant, ticket.priority, ticket.owner = arrival.tenant, arrival.priority, served
+        self.scheduler.submit(ticket)
+
+    def _start(self, ticket: Ticket, now: float) -> None:
+        assert ticket.worker
+        host, output_tokens = self._host, ticket.owner.arrival.output_tokens
+        kv_tokens = ticket.prompt_tokens + (ticket.max_tokens if host.reserves_max_tokens else output_tokens)
+        if kv_tokens > host.kv_cache_tokens:
+            raise SetupError(
+                f"a request needs {kv_tokens} tokens of KV cache, and a worker has {host.kv_cache_tokens}; "
+                "raise --kv-cache-tokens"
+            )
+        worker = ticket.owner.worker = int(ticket.worker)
+        work = Work(0, ticket.prompt_tokens, output_tokens, kv_tokens, ticket.adapter, ticket.blocks)
+        self._tickets[work] = ticket
+        self._batchers[worker].add(work)
+        self._wake(worker, now)
+
+    def _step(self, worker: int, now: float) -> bool:
+        """End one step and begin the next. Return whether the scheduler was told anything."""
+        batcher, tickets, speeds = self._batchers[worker], self._tickets, self._host.speeds
+        first, last = batcher.finish_step() if worker in self._stepping else ([], [])
+        for work in first:
+            ticket = tickets[work]
+            ticket.made, ticket.owner.first_s = 1, now
+            self.scheduler.first_token(ticket, now)
+        for work in last:
+            ticket = tickets.pop(work)
+            ticket.made, ticket.owner.last_s = work.answer_tokens, now
+            self.scheduler.release(ticket, now, True)
+        if batcher.steps % _COUNTING_STEPS == 0:
+            for work in batcher.decoding:
+                tickets[work].made = batcher.made(work)
+        if batcher.busy:
+            self._stepping.add(worker)
+            self._wake(worker, now + batcher.start_step() / (speeds[worker] if worker < len(speeds) else 1))
+        else:
+            self._stepping.discard(worker)
+        return bool(first or last)

@@ -1,0 +1,135 @@
+"""Reads Azure's and Mooncake's trace formats, and the router's request log."""
+
+import csv
+import math
+import re
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from router.errors import SetupError, quote, suggest
+from router.scheduling.prefixes import BLOCK_TOKENS
+from router.scheduling.ticket import DEFAULT_PRIORITY
+from router.simulation.traffic import Arrival, Trace
+
+_Tokens = Annotated[int, msgspec.Meta(ge=0, le=100_000_000)]
+_Lines = list[tuple[int, str]]
+_Row = TypeVar("_Row")
+
+_AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
+_MOONCAKE_PARTS = 512 // BLOCK_TOKENS  # of one of its blocks
+
+
+class _Mooncake(msgspec.Struct):
+    timestamp: float  # milliseconds
+    input_length: _Tokens
+    output_length: _Tokens
+    hash_ids: list[int] = []
+
+
+class _Logged(msgspec.Struct):
+    time: float
+    model: str
+    prompt_tokens: _Tokens
+    output_tokens: _Tokens
+    outcome: str
+    max_tokens: int | None = None
+    tenant: str = ""
+    adapter: str = ""
+    priority: int = DEFAULT_PRIORITY
+    blocks: list[int] = []
+
+
+def read_trace(path: Path, model: str | None = None) -> Trace:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"cannot read {path}: {error}; give an uncompressed UTF-8 file") from error
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip(" \t,;")]
+    try:
+        if not lines or not lines[0][1].startswith("{"):
+            arrivals = list(_azure(lines))
+        elif '"input_length"' in lines[0][1]:
+            arrivals = list(_mooncake(lines))
+        else:
+            arrivals = list(_log(lines, model))
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from error
+    if len(arrivals) < 2 or math.isinf((trace := Trace(arrivals)).rate):
+        raise SetupError(f"{path} has no rate to replay; it needs requests that arrive at two or more different times")
+    return trace
+
+
+def _azure(lines: _Lines) -> Iterator[Arrival]:
+    header = next((at for at, (_, line) in enumerate(lines) if "contexttokens" in line.lower()), None)
+    if header is None:
+        raise ValueError(
+            "not a trace; give Mooncake's JSON lines, the router's request log, "
+            "or a CSV file with the columns TIMESTAMP, ContextTokens and GeneratedTokens"
+        )
+    delimiter = max(",;\t", key=lines[header][1].count)
+    names = [name.strip().lower() for name in next(csv.reader([lines[header][1]], delimiter=delimiter))]
+    if missing := [name for name in _AZURE_COLUMNS if name not in names]:
+        raise ValueError(f"line {lines[header][0]} names no column {missing[0]}; add it")
+    for number, line in lines[header + 1 :]:
+        try:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if any(cells[len(names) :]):
+                raise ValueError
+            time, *lengths = (cells[names.index(name)].strip() for name in _AZURE_COLUMNS)
+            prompt_tokens, output_tokens = map(_whole_number, lengths)
+            yield Arrival(_seconds(time), max(1, prompt_tokens), max(1, output_tokens))
+        except (ValueError, IndexError, csv.Error) as error:
+            raise ValueError(
+                f"line {number} is {quote(line)}; write a time such as 2023-11-16 18:15:46.68 and two plain whole numbers"
+            ) from error
+
+
+def _whole_number(text: str) -> int:
+    if not re.fullmatch(r"\d{1,8}(\.00?)?", text):  # 1.000 could be a thousand
+        raise ValueError
+    return int(float(text))
+
+
+def _seconds(text: str) -> float:
+    # Python 3.10 reads neither Z nor Azure's seven decimals.
+    text = re.sub(r"\.(\d+)", lambda match: "." + match[1][:6].ljust(6, "0"), text.replace("Z", "+00:00"))
+    time = datetime.fromisoformat(text)
+    return time.replace(tzinfo=time.tzinfo or timezone.utc).timestamp()
+
+
+def _mooncake(lines: _Lines) -> Iterator[Arrival]:
+    for row in _decoded(lines, _Mooncake):
+        blocks = [_MOONCAKE_PARTS * block + part for block in row.hash_ids for part in range(_MOONCAKE_PARTS)]
+        del blocks[row.input_length // BLOCK_TOKENS :]
+        yield Arrival(row.timestamp / 1000, max(1, row.input_length), max(1, row.output_length), blocks=blocks)
+
+
+def _log(lines: _Lines, model: str | None) -> Iterator[Arrival]:
+    rows = [row for row in _decoded(lines, _Logged) if row.prompt_tokens]
+    models = {row.model for row in rows}
+    if model is None and len(models) > 1:
+        raise ValueError(f"it holds requests for {', '.join(map(quote, sorted(models)))}; choose one with --model")
+    if model is not None and model not in models:
+        raise ValueError(f"it holds no request for {quote(model)}; {suggest(model, models)}")
+    rows = [row for row in rows if model in (None, row.model)]
+    # A request that was turned away is demand too, and leaving it out would hide the overload.
+    usual_tokens = round(fmean([row.output_tokens for row in rows if row.outcome == "ok"] or [1]))
+    for row in rows:
+        made = row.output_tokens or (1 if row.outcome == "ok" else min(usual_tokens, row.max_tokens or usual_tokens))
+        yield Arrival(
+            row.time, row.prompt_tokens, max(1, made), row.max_tokens, row.adapter, row.blocks, row.tenant, row.priority
+        )
+
+
+def _decoded(lines: _Lines, kind: type[_Row]) -> Iterator[_Row]:
+    decoder = msgspec.json.Decoder(kind)
+    for number, line in lines:
+        try:
+            yield decoder.decode(line)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"line {number} is {quote(line)}: {error}; mend or remove it") from error
