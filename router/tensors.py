@@ -63,6 +63,12 @@ def raw_inputs(request: pb.ModelInferRequest) -> Iterator[tuple[Any, bytes]]:
         yield tensor, raws[index] if raws else _pack_typed(tensor, typed)
 
 
+def raw_input(request: pb.ModelInferRequest, index: int) -> bytes:
+    """One input's bytes, without a copy of any other's."""
+    raws, tensor = request.raw_input_contents, request.inputs[index]
+    return bytes(raws[index]) if index < len(raws) else _pack_typed(tensor, tensor.contents.ListFields())
+
+
 def add_input(request: pb.ModelInferRequest, name: str, datatype: str, shape: Sequence[int], raw: bytes) -> None:
     request.inputs.add(name=name, datatype=datatype, shape=shape)
     request.raw_input_contents.append(raw)

@@ -12,8 +12,10 @@ from tritonclient.grpc import service_pb2 as pb
 
 from router.api.access import Client
 from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, not_offered
+from router.api.kserve.order import Line
 from router.api.kserve.reply import FINAL, Reply
 from router.api.outlet import Outlet
+from router.backends.triton.body import STATUS_HEADER, ServerError
 from router.errors import RequestError, invalid
 from router.tensors import pack_text
 
@@ -93,18 +95,20 @@ class GrpcApi:
 class _Stream:
     def __init__(self, endpoint: Endpoint, context: Context) -> None:
         self.outlet = Outlet()
+        self.line = Line()
         self.origin = _origin(context)
         self.calls: dict[Reply, Call] = {}
         self._endpoint = endpoint
         self._context = context
         self._reading = True
-        self._errors_end_it = self.origin.headers.get("triton_grpc_error") == "true"
+        self._errors_end_it = self.origin.headers.get(STATUS_HEADER) == "true"
 
     async def read(self) -> None:
         try:
             while (message := await self._context.read()) is not grpc.aio.EOF:
                 self._begin(message)
                 del message  # or an idle stream would keep its last request in memory
+                await self.line.room()
                 await self.outlet.room()
         except RequestError as error:
             self.outlet.close(error)
@@ -112,12 +116,14 @@ class _Stream:
         self._close_if_done()
 
     def end(self, reply: "_StreamReply", error: RequestError | None) -> None:
-        if error and self._errors_end_it:
+        response = error.response if isinstance(error, ServerError) else None  # as a server's own stream had it
+        if error and self._errors_end_it and response is None:
             self.outlet.close(error)
         elif error:
-            response = pb.ModelInferResponse(
-                model_name=reply.model, id=reply.id, parameters={FINAL: {"bool_param": True}}
-            )
+            if response is None:
+                response = pb.ModelInferResponse(
+                    model_name=reply.model, id=reply.id, parameters={FINAL: {"bool_param": True}}
+                )
             self.outlet.put(
                 pb.ModelStreamInferResponse(error_message=error.message, infer_response=response).SerializeToString()
             )
@@ -145,7 +151,8 @@ class _UnaryReply(Reply):
     route, single = "ModelInfer", True
 
     def encode(self, response: pb.ModelInferResponse) -> bytes:
-        del response.parameters[FINAL]
+        if FINAL in response.parameters:
+            del response.parameters[FINAL]
         return bytes(response.SerializeToString())
 
 
@@ -155,11 +162,15 @@ class _StreamReply(Reply):
     def __init__(self, stream: _Stream, request: pb.ModelInferRequest) -> None:
         super().__init__(stream.outlet)
         self.model, self.id = request.model_name, request.id
+        self.line = stream.line
         self.ended = False
         self._stream = stream
 
     def encode(self, response: pb.ModelInferResponse) -> bytes:
         return bytes(pb.ModelStreamInferResponse(infer_response=response).SerializeToString())
+
+    def encode_streamed(self, message: pb.ModelStreamInferResponse) -> bytes:
+        return bytes(message.SerializeToString())
 
     def text_encoder(self, response: pb.ModelInferResponse) -> Callable[[str], bytes]:
         # Bytes and not a message, whose arena would grow with every string that is put in it.

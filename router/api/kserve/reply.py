@@ -5,16 +5,18 @@ from collections.abc import Callable
 
 from tritonclient.grpc import service_pb2 as pb
 
+from router.api.kserve.order import Line
 from router.api.outlet import Outlet
-from router.errors import RequestError
+from router.backends.triton.body import FINAL as FINAL
+from router.errors import Code, RequestError
 
-FINAL = "triton_final_response"
 WORKER = "router_worker"
 
 
 class Reply(ABC):
     route: str  # the call that the client made, as Triton names it
     single: bool  # it takes exactly one response
+    line: Line | None = None  # of its stream
 
     def __init__(self, outlet: Outlet) -> None:
         self.outlet = outlet
@@ -22,6 +24,12 @@ class Reply(ABC):
     @abstractmethod
     def encode(self, response: pb.ModelInferResponse) -> bytes:
         """It has the parameters FINAL and WORKER, which a transport may move or leave out."""
+
+    def encode_streamed(self, message: pb.ModelStreamInferResponse) -> bytes:
+        """A Triton server's message. It may hold an error that does not end the request."""
+        if message.error_message:
+            raise RequestError(Code.INTERNAL, message.error_message)
+        return self.encode(message.infer_response)
 
     def text_encoder(self, response: pb.ModelInferResponse) -> Callable[[str], bytes]:
         """A quick way to encode `response` again and again, with another string as its first output."""

@@ -1,5 +1,189 @@
-"""A model that Triton servers run."""
+"""A model that Triton servers run. Requests pass through, under the servers' own model names."""
 
-from router.api.kserve.own import OwnModel as ServerModel
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
-__all__ = ["ServerModel"]
+from tritonclient.grpc import service_pb2 as pb
+
+from router.api.access import Client
+from router.api.kserve.base import Inference, Running
+from router.api.kserve.fleet import Fleet
+from router.api.kserve.forwarding import estimate, passed_headers, refuse_shared_memory
+from router.api.kserve.relay import Relay, Stop, body_of, set_sequence_id
+from router.api.kserve.reply import WORKER
+from router.api.kserve.schemas import VERSION
+from router.api.kserve.server_adapters import batch_of, settle_adapter
+from router.backends.triton.body import Forward
+from router.backends.triton.model import Signature
+from router.config.schema import TRITON_NAMES
+from router.dispatch.flight import MOST_ATTEMPTS
+from router.dispatch.pool import Pool
+from router.errors import Code, RequestError, quote
+from router.request import Request
+
+_EMPTY_FINAL = "triton_enable_empty_final_response"
+
+
+class ServerModel:
+    def __init__(self, pool: Pool, client: Client) -> None:
+        self._pool = pool
+        self._client = client
+        self._fleet = Fleet(pool)
+
+    async def ready(self, name: str, version: str) -> bool:
+        with suppress(RequestError):
+            model = self._resolve(name)
+            if any(self._pool.workers[worker].state == "ready" for worker in self._pool.offering(model)):
+                return not version or any(one.ready for one in await self._fleet.ask_all("ModelReady", model, version))
+        return False
+
+    async def metadata(self, name: str, version: str) -> pb.ModelMetadataResponse:
+        response = await self._fleet.ask("ModelMetadata", self._resolve(name), version)
+        response.name = name
+        return response
+
+    async def config(self, name: str, version: str) -> pb.ModelConfigResponse:
+        response = await self._fleet.ask("ModelConfig", self._resolve(name), version)
+        response.config.name = name
+        return response
+
+    async def statistics(self, name: str, version: str) -> list[pb.ModelStatistics]:
+        if not name and not self._fleet.servers():
+            return []
+        entries = await self._fleet.statistics(name and self._resolve(name), version)
+        for entry in entries:
+            entry.name = name or entry.name
+        return entries
+
+    async def index(self) -> list[pb.RepositoryIndexResponse.ModelIndex]:
+        pool, models = self._pool, self._models()
+        state = "READY" if pool.ready else "UNAVAILABLE"
+        entries = [entry for entry in self._fleet.index() if entry.name in models or entry.name not in pool.catalogue]
+        ours = (name for name in pool.catalogue.names() if name not in models)
+        entries += [pb.RepositoryIndexResponse.ModelIndex(name=name, version=VERSION, state=state) for name in ours]
+        return [entry for entry in entries if entry.name in models or self._client.may_use(pool.name, entry.name)]
+
+    async def input_types(self, name: str, version: str) -> Mapping[str, tuple[str, Sequence[int]]]:
+        inputs = (await self._signature(self._resolve(name))).inputs
+        # Or `generate` would make a parameter of it, and the base model would answer.
+        return {"lora_name": ("BYTES", [1]), **inputs} if "lora_task_id" in inputs else inputs
+
+    async def start(self, inference: Inference) -> Relay:
+        model = self._model_for(inference.request)
+        relay = Relay(inference.request, inference.reply, model)
+        try:
+            await self._submit(inference, model, relay)
+        except RequestError as error:
+            relay.end(error)  # in its turn, where the stream keeps an order
+        except BaseException:
+            relay.cancel()
+            raise
+        return relay
+
+    async def stop(self, inference: Inference, running: Running | None) -> Running:
+        request = inference.request
+        model = self._model_for(request)
+        signature = await self._signature(model)
+        flight = running.flight if isinstance(running, Relay) else None
+        if not (flight and flight.pool is self._pool and signature.is_llm and "stop" in signature.inputs):
+            # It stops nothing, so the server's own answer is the right one.
+            return await self.start(replace(inference, caller=self._client.caller(request.id)))
+        assert isinstance(running, Relay)
+        refuse_shared_memory(request)
+        relay, victim = Relay(request, inference.reply, model), body_of(flight)
+        relay.leave_line()
+        if flight.worker and flight.worker.backend and victim.sent:
+            victim.stopped, victim.movable = True, False
+            relay.upstream_id = running.upstream_id
+            stop = Request(self._body(inference, model, relay), inference.caller, watched=False)
+            flight.worker.backend.start(Stop(stop, relay, running, flight.worker.id))
+        else:
+            running.end_empty()
+            relay.end_empty()
+        return relay
+
+    async def _submit(self, inference: Inference, model: str, relay: Relay) -> None:
+        message, pool = inference.request, self._pool
+        refuse_shared_memory(message)
+        pinned = None
+        if step := self._fleet.sequences.step(self._client.tenant, model, message):
+            relay.step = step
+            pinned = await step.wait(pool.queue)
+            if step.starts and not (pinned in pool.workers and pool.workers[pinned].state == "ready"):
+                pinned = None
+            if step.upstream_id != step.client_id:
+                set_sequence_id(message, step.upstream_id)
+                relay.renamed[str(step.upstream_id)] = str(step.client_id)
+        signature = await self._signature(model)
+        if signature.decoupled:
+            relay.leave_line()
+        adapter = await settle_adapter(inference, signature, relay.renamed)
+        able = pool.offering(model)
+        if adapter and not adapter.weights:
+            able = able & pool.offering(adapter.name) or able
+        body = self._body(inference, model, relay)
+        body.batch, body.movable = batch_of(message, signature), step is None
+        body.avoid = partial(_avoid, relay)
+        request = Request(body, inference.caller, adapter, watched=False, pinned=pinned, size_bytes=len(body.message))
+        request.workers = None if pinned or len(able) == len(pool.workers) else able
+        estimate(request, message)
+        request.watched &= signature.decoupled and not body.single
+        relay.flight = pool.submit(request, relay)
+        if step:
+            step.idle_s = signature.sequence_idle_s
+            step.submitted(relay.flight, signature.decoupled)
+
+    def _body(self, inference: Inference, model: str, relay: Relay) -> Forward:
+        message, reply = inference.request, inference.reply
+        message.model_name, message.id = model, relay.upstream_id
+        for name in (WORKER, _EMPTY_FINAL) if reply.route.startswith("generate") else (WORKER,):
+            if name in message.parameters:
+                del message.parameters[name]
+        return Forward(
+            message.SerializeToString(),
+            model,
+            message.model_version,
+            passed_headers(self._client, reply.route),
+            reply.outlet,
+            unary=reply.route in ("ModelInfer", "infer"),
+            single=reply.single,
+        )
+
+    async def _signature(self, model: str) -> Signature:
+        return await self._fleet.signature(model, not any(model in w.models for w in self._pool.workers.values()))
+
+    def _models(self) -> set[str]:
+        return {name for worker in self._pool.workers.values() for name in worker.models}
+
+    def _model_for(self, request: pb.ModelInferRequest) -> str:
+        return self._resolve(request.model_name, any(tensor.name == "input_ids" for tensor in request.inputs))
+
+    def _resolve(self, name: str, by_ids: bool = False) -> str:
+        """The servers' name for the config's name, for an alias or for an adapter of ours."""
+        pool = self._pool
+        if any(name in w.models or (name in w.adapters and name not in pool.catalogue) for w in pool.workers.values()):
+            return name
+        if not (models := self._models()):
+            raise pool.unavailable()
+        choices = [models, models & {pool.name, *pool.plan.settings.aliases}]
+        if name in pool.catalogue:
+            choices += [models & {usual} for usual in (TRITON_NAMES[-1:] if by_ids else TRITON_NAMES)]
+        if all(server.health.is_router for server in self._fleet.servers()):
+            choices.append(models - set(TRITON_NAMES))  # those are more names for a router's lone model
+        if only := next((choice for choice in choices if len(choice) == 1), None):
+            return only.pop()
+        listed = ", ".join(sorted(models)[:20])
+        raise RequestError(Code.NOT_FOUND, f"the servers of {quote(name)} have several models; use one of: {listed}")
+
+
+def _avoid(relay: Relay, backend: object) -> bool:
+    if (flight := relay.flight) is None or flight.ticket.pinned:
+        return False
+    able, workers = flight.ticket.workers, flight.pool.workers.values()
+    others = {w.id for w in workers if w.backend is not backend and w.state == "ready" and (not able or w.id in able)}
+    if not others or len(flight.workers) >= MOST_ATTEMPTS - 1:
+        return False
+    flight.ticket.workers = frozenset(others)
+    return True

@@ -1,0 +1,87 @@
+"""The gRPC connection to one server."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2 as pb
+
+from router.backends.triton.body import Metadata, ServerError
+from router.errors import Code
+
+_SERVICE = "/inference.GRPCInferenceService/"
+# No keepalive pings: by default Triton closes a connection that sends them.
+_OPTIONS = {
+    "grpc.max_receive_message_length": 2**31 - 1,
+    "grpc.max_send_message_length": 2**31 - 1,
+    "grpc.max_metadata_size": 1 << 20,  # an error's text travels there
+    "grpc.enable_http_proxy": 0,
+    "grpc.enable_retries": 0,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.min_reconnect_backoff_ms": 5000,  # despite its name, the time that connecting may take
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+}
+
+
+class Channel:
+    """Every failure is a ServerError."""
+
+    def __init__(self, address: str, api_key: str | None) -> None:
+        self._address = address
+        self._key: Metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
+        self._open()
+
+    async def reopen(self) -> None:
+        """A connection to a host that vanished would otherwise be kept for many minutes."""
+        old = self._channel
+        self._open()
+        await old.close(grace=1)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def ask(self, method: str, timeout_s: float, **fields: Any) -> Any:
+        request = getattr(pb, f"{method}Request")(**fields).SerializeToString()
+        call: Any = self._channel.unary_unary(_SERVICE + method)
+        try:
+            return getattr(pb, f"{method}Response").FromString(
+                await call(request, timeout=timeout_s, metadata=self._key)
+            )
+        except (grpc.aio.AioRpcError, DecodeError) as error:
+            raise _translated(error) from None
+
+    async def infer(
+        self, message: bytes, metadata: Metadata, unary: bool, timeout_s: float | None = None
+    ) -> AsyncGenerator[pb.ModelStreamInferResponse, None]:
+        """Each request has a call of its own, so it can be cancelled or held back alone, and its end is plain."""
+        if self._key:
+            metadata = [entry for entry in metadata if entry[0] not in ("authorization", "x-api-key")] + self._key
+        call = (self._unary if unary else self._stream)(message, metadata=metadata, timeout=timeout_s)
+        del message
+        try:
+            if unary:
+                whole = pb.ModelStreamInferResponse()
+                whole.infer_response.MergeFromString(await call)
+                yield whole
+            else:
+                while (data := await call.read()) is not grpc.aio.EOF:
+                    yield pb.ModelStreamInferResponse.FromString(data)
+        except (grpc.aio.AioRpcError, DecodeError) as error:
+            raise _translated(error) from None
+        finally:
+            call.cancel()
+
+    def _open(self) -> None:
+        self._channel = grpc.aio.insecure_channel(f"dns:///{self._address}", list(_OPTIONS.items()))
+        self._unary: Any = self._channel.unary_unary(_SERVICE + "ModelInfer")
+        # On the wire, this is a stream whose client sends one message and closes its half.
+        self._stream: Any = self._channel.unary_stream(_SERVICE + "ModelStreamInfer")
+
+
+def _translated(error: grpc.aio.AioRpcError | DecodeError) -> ServerError:
+    if isinstance(error, DecodeError):
+        return ServerError(Code.INTERNAL, "the server's answer is not in Triton's protocol")
+    return ServerError(Code.__members__.get(error.code().name, Code.UNKNOWN), error.details() or error.code().name)
