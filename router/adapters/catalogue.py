@@ -105,6 +105,9 @@ class Catalogue:
         ready = self._ready(key if key in self._kept.entries or key in self._turns else name)
         return ready or await self._in_turn(key, partial(self._load_task, key))
 
+    def has_seen(self, tenant: str, task_id: int) -> bool:
+        return (tenant, task_id) in self._kept.entries
+
     async def put_inline(self, tenant: str, task_id: int, weights: Array, config: Array) -> Adapter:
         key = (tenant, task_id)
         with about(key):
@@ -232,7 +235,8 @@ class Catalogue:
             return await entry.load(self._snapshots, partial(link_files, entry.folder))
 
     def _trim(self) -> None:
-        self._kept.trim(self._turns, self.__contains__)
+        # Existing servers may hold other weights under a dropped id, from before the router came.
+        self._kept.trim(self._turns, self.__contains__ if self._spec else lambda _: True)
         self._snapshots.trim(max(self._limit - self._kept.size, self._limit // 4))
 
 

@@ -62,7 +62,7 @@ class Kept:
                 "raise `adapters.store_limit_gib`, or remove an added adapter",
             )
 
-    def trim(self, busy: Container[Key], is_name: Callable[[str], bool]) -> None:
+    def trim(self, busy: Container[Key], means_another: Callable[[str], bool]) -> None:
         """Drops inline adapters, the longest idle first, until the rest are within the limit."""
 
         def idleness(entry: Entry) -> tuple[bool, float]:
@@ -74,7 +74,7 @@ class Kept:
         for entry in sorted(inline, key=idleness):
             if self.size <= self._limit:
                 break
-            if is_name(str(entry.key[1])):  # the id must not come to mean the adapter that is named by its number
+            if means_another(str(entry.key[1])):  # such as a folder that is named by its number, so keep the id taken
                 self._forget(entry)
                 self.enter(Record(entry.key), entry.folder, 0, 0)
                 self._snapshots.later(partial(hollow, entry.folder))

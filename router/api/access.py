@@ -70,8 +70,8 @@ class Client:
             what = f"adapter {quote(adapter)}" if self.may_use(model) else f"model {model!r}"
             raise RequestError(Code.PERMISSION_DENIED, f"this API key may not use {what}")
 
-    def find(self, name: str) -> Target | None:
-        if target := self.service.find(name):
+    def find(self, name: str, protocol: str | None = None) -> Target | None:
+        if target := self.service.find(name, protocol):
             self.check(target.pool.name, target.adapter)
         return target
 

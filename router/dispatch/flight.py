@@ -131,7 +131,7 @@ class Flight:
         if self._strikes >= min(3, max(2, len(self.pool.workers) - 1)) or len(self.workers) >= MOST_ATTEMPTS:
             return f"{len(self.workers)} workers have failed with it, so it may be the cause"
         if not self.request.body.rewind():
-            return "its answer had begun, and cannot be continued exactly"
+            return "it had begun, and cannot be continued exactly"
         return None if self.pool.retries.spend() else "too many requests are being retried"
 
     def _release(self, completed: bool) -> None:

@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from router.errors import SetupError
 
 SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_IN_SUBFOLDERS = ["*/*.json", "*/*.model", "*/*.safetensors", "*/*.bin", "*/*.py"]  # other formats of the same model
 
 
 def fetch(source: str, setting: str, *, weights: bool, code: bool = False) -> Path:
@@ -25,7 +26,7 @@ def fetch(source: str, setting: str, *, weights: bool, code: bool = False) -> Pa
 
 def _download(name: str, setting: str, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS))
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
         cause = str(error).strip().partition("\n")[0]
         raise SetupError(

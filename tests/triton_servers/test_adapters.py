@@ -63,6 +63,15 @@ def test_an_id_that_one_server_was_given_directly_is_found(servers, router):
     assert NOT_CACHED.format(59) in answer(router.grpc, lora_task_id=59)
 
 
+def test_a_dropped_id_never_falls_back_to_what_a_server_was_given_directly(servers):
+    with serving({"llm": existing(servers[:1], adapters={"store_limit_gib": 30_000 / 2**30})}) as small:
+        for task_id in range(70, 74):
+            large = inline(task_id, 2) | {"lora_weights": np.full((1, 1, 6000), task_id, "float16")}
+            assert answer(small.grpc, **large) == f"w{task_id}:0 "
+        assert answer(servers[0].grpc, **inline(70, 1)) == "w1:0 "
+        assert NOT_CACHED.format(70) in answer(small.grpc, lora_task_id=70)
+
+
 def test_weights_without_an_id_never_get_the_base_model(router):
     values = inline(1, 1)
     del values["lora_task_id"]

@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from tritonclient.grpc import service_pb2 as pb
 
-from router.adapters.adapter import Adapter
 from router.api.access import Client
 from router.api.kserve.reply import Reply
 from router.dispatch.service import Target
-from router.errors import Code, RequestError, invalid, quote
+from router.errors import Code, RequestError, quote
 from router.request import Caller
 
 
@@ -58,29 +57,3 @@ class KServeModel(Protocol):
 def unknown_model(name: str, version: str = "") -> RequestError:
     which = f" version {quote(version)[1:-1]}" if version else ""
     return RequestError(Code.NOT_FOUND, f"Request for unknown model: {quote(name)}{which} is not found")
-
-
-async def choose_adapter(inference: Inference, given: Mapping[str, Any]) -> Adapter | None:
-    """From the model's name, or from `lora_name`, `lora_task_id`, `lora_weights` and `lora_config` without a batch."""
-    (pool, named), client = inference.target, inference.client
-    name, task_id = given.get("lora_name") or named, given.get("lora_task_id")
-    weights, config = given.get("lora_weights"), given.get("lora_config")
-    if (weights is None) != (config is None):
-        raise invalid("Request for LoRA inference must have both lora_weights and lora_keys ('lora_config')")
-    if weights is not None and task_id is None:
-        raise invalid("'lora_weights' needs a 'lora_task_id' to keep them under")
-    if name and (task_id is not None or name != (named or name)):
-        raise invalid("the model's name, 'lora_name' and 'lora_task_id' each choose an adapter; use one of them")
-    if name:
-        client.check(pool.name, name)
-        return await pool.catalogue.by_name(name)
-    if task_id is None:
-        return None
-    if task_id < 0:
-        raise invalid(f"'lora_task_id' must be at least 0, not {task_id}")
-    if weights is None or config is None:
-        adapter = await pool.catalogue.by_task_id(client.tenant, task_id)
-        client.check(pool.name, adapter.name)
-        return adapter
-    client.check(pool.name, f"task-{task_id}")
-    return await pool.catalogue.put_inline(client.tenant, task_id, weights, config)

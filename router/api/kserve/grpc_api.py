@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf import any_pb2
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
@@ -176,12 +177,12 @@ class _StreamReply(Reply):
         # Bytes and not a message, whose arena would grow with every string that is put in it.
         others = list(response.raw_output_contents[1:])
         del response.raw_output_contents[:]
-        head = self.encode(response)
+        head = response.SerializeToString()
 
         def encode(text: str) -> bytes:
-            # Protobuf merges messages that are laid end to end.
-            tail = pb.ModelStreamInferResponse(infer_response={"raw_output_contents": [pack_text(text), *others]})
-            return head + bytes(tail.SerializeToString())
+            tail = pb.ModelInferResponse(raw_output_contents=[pack_text(text), *others]).SerializeToString()
+            # Fields may be laid end to end. `Any` has bytes where ModelStreamInferResponse has the response: field 2.
+            return any_pb2.Any(value=head + tail).SerializeToString()
 
         return encode
 

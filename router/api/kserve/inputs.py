@@ -9,7 +9,7 @@ from router.api.generation import MOST_SEQUENCES, MOST_WORD_LENGTH, MOST_WORDS, 
 from router.api.kserve.schemas import IDS, INPUTS, LLMAPI, ONE, OUTPUTS, TEXT, Input
 from router.errors import invalid, quote
 from router.messages import Guide, Sampling
-from router.tensors import DTYPES, Array, raw_inputs, unpack
+from router.tensors import Array, raw_inputs, unpack
 
 Row = dict[str, Any]  # by field: a plain value, or an array
 
@@ -110,7 +110,7 @@ async def read_sampling(row: Row, schema: str, generator: Generator) -> Sampling
 
 def _kind(datatype: str) -> str:
     """Releases differ in the width and the sign of a number."""
-    return "float" if "F" in datatype else "int" if "INT" in datatype else str(DTYPES[datatype])
+    return "float" if "F" in datatype else "int" if "INT" in datatype else datatype
 
 
 def _batched(name: str, known: Input, array: Array) -> Array:

@@ -7,10 +7,11 @@ from tritonclient.grpc import service_pb2 as pb
 
 from router.adapters.adapter import Adapter
 from router.api.access import Client
+from router.api.adapter_choice import choose_adapter
 from router.api.answers import Answers
 from router.api.generation import MOST_SEQUENCES, Generator
 from router.api.kserve import outputs, schemas
-from router.api.kserve.base import Inference, Running, choose_adapter, unknown_model
+from router.api.kserve.base import Inference, Running, unknown_model
 from router.api.kserve.inputs import Inputs, Row, read_prompt, read_sampling
 from router.api.kserve.reply import mark
 from router.api.kserve.schemas import IDS, INPUTS, VERSION
@@ -87,7 +88,8 @@ class OwnModel:
                 prompt = await read_prompt(row, generator)
                 sampling = generator.check(prompt, await read_sampling(row, inputs.schema, generator))
                 count, by_beams = row.get("n", 1), sampling.beam_width > 1
-                if not 1 <= count <= (most := sampling.beam_width if by_beams else MOST_SEQUENCES // len(inputs.rows)):
+                most = sampling.beam_width if by_beams else MOST_SEQUENCES // len(inputs.rows)
+                if not 1 <= count <= most:
                     generator.refuse("n", f"must be from 1 to {most}, not {count}")
                 made = generator.requests(
                     prompt, sampling, 1 if by_beams else count, streamed, adapter, inference.caller
@@ -112,7 +114,7 @@ class OwnModel:
     async def _adapter(self, inference: Inference, row: Row, generator: Generator, holds: ExitStack) -> Adapter | None:
         if inference.target.adapter or row.get("lora_name") or any(field in row for field in _ADAPTER_FIELDS[1:]):
             generator.check_adapters_are_on()
-        if adapter := await choose_adapter(inference, row):
+        if adapter := await choose_adapter(inference.target, inference.client, row):
             self._pool.catalogue.hold(adapter)
             holds.callback(self._pool.catalogue.release, adapter)
         return adapter

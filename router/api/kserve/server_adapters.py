@@ -6,7 +6,8 @@ from typing import Any
 from tritonclient.grpc import service_pb2 as pb
 
 from router.adapters.adapter import Adapter
-from router.api.kserve.base import Inference, choose_adapter
+from router.api.adapter_choice import choose_adapter
+from router.api.kserve.base import Inference
 from router.backends.triton.model import Signature
 from router.dispatch.service import Target
 from router.errors import Code, RequestError, invalid, quote
@@ -44,10 +45,11 @@ async def settle_adapter(inference: Inference, signature: Signature, renamed: di
         client.check(pool.name, name)
         return _theirs(name)
     try:
-        adapter = await choose_adapter(inference, given)
+        adapter = await choose_adapter(inference.target, client, given)
     except RequestError as error:
         # The servers may have had it before we came. But they know no tenants, so with API keys it could be anyone's.
-        if error.code is Code.NOT_FOUND and list(given) == ["lora_task_id"] and not client.has_key:
+        unseen = list(given) == ["lora_task_id"] and not pool.catalogue.has_seen(client.tenant, given["lora_task_id"])
+        if error.code is Code.NOT_FOUND and unseen and not client.has_key:
             return _theirs(f"task-{task_id}")
         raise
     _replace(request, signature, adapter)

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from router.adapters.adapter import Adapter
 from router.api.access import REQUEST_ID_HEADER, WORKER_HEADER, Client
+from router.api.adapter_choice import choose_adapter
 from router.api.answers import Answers
 from router.api.generation import MOST_SEQUENCES, Generator
-from router.api.kserve.base import Inference, choose_adapter
 from router.api.openai.conversation import Conversations
 from router.api.openai.errors import error_body, error_event
 from router.api.openai.fields import ChatFields, CompletionFields, read_fields
@@ -94,7 +94,7 @@ class Call:
         if self.target.adapter or fields.lora_name or fields.lora_task_id is not None:
             generator.check_adapters_are_on()
         given = {"lora_name": fields.lora_name, "lora_task_id": fields.lora_task_id}
-        return await choose_adapter(cast(Inference, self), given)  # it reads only `client` and `target`
+        return await choose_adapter(self.target, self.client, given)
 
 
 def _completion(fields: CompletionFields) -> tuple[list[str | list[int]], list[Choice]]:
