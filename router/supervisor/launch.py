@@ -30,6 +30,7 @@ _OPEN_MPI = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "OMPI_MCA_btl": "^tcp",  # ranks on one host share memory; with TCP, each would listen on every interface
 }
 
 # Below the range from which Linux gives ports to outgoing connections, which could take one before its server binds it.
@@ -43,10 +44,11 @@ def share_package(run_folder: Path) -> None:
     (run_folder / "python" / "router").symlink_to(Path(__file__).parents[1])
 
 
-def python_env(run_folder: Path) -> dict[str, str]:
-    env = _clean_env()
+def python_env(run_folder: Path, own: dict[str, str] | None = None) -> dict[str, str]:
+    """`own` wins, except that its PYTHONPATH cannot hide this package."""
+    env = _clean_env() | {"PYTHONSAFEPATH": "1", "TOKENIZERS_PARALLELISM": "false"} | (own or {})
     path = os.pathsep.join(filter(None, [str(run_folder / "python"), env.get("PYTHONPATH")]))
-    return env | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "TOKENIZERS_PARALLELISM": "false"}
+    return env | {"PYTHONPATH": path}
 
 
 def worker_command(model: ModelPlan, worker: WorkerPlan, run_folder: Path, start: int) -> tuple[Command, str]:
@@ -62,7 +64,7 @@ def worker_command(model: ModelPlan, worker: WorkerPlan, run_folder: Path, start
     argv = [settings.python or sys.executable, "-m", "router.worker", str(spec_file), address]
     if worker.spec.ranks > 1:
         argv = [_find_mpirun(settings), "-n", str(worker.spec.ranks), *argv]
-    return Command(argv, python_env(run_folder) | {"OMP_NUM_THREADS": str(worker.spec.threads)} | own_env), address
+    return Command(argv, python_env(run_folder, {"OMP_NUM_THREADS": str(worker.spec.threads)} | own_env)), address
 
 
 def check_launchers(plan: Plan) -> None:
@@ -75,7 +77,10 @@ def _find_mpirun(settings: Model) -> str:
     """One that pip installed beside the worker's interpreter comes first, as that is the one its mpi4py loads."""
     path = f"{Path(settings.python or sys.executable).parent}{os.pathsep}{(os.environ | settings.env).get('PATH')}"
     if found := shutil.which(settings.mpirun or "mpirun", path=path):
-        return found
+        # Both mpiruns listen on every interface, whatever their settings. MPICH's launcher for one host does not.
+        forker = Path(found).resolve().with_name("mpiexec.gforker")
+        is_mpich = forker.exists() and not forker.with_name("ompi_info").exists()
+        return str(forker) if is_mpich and not settings.mpirun else found
     raise SetupError(
         f"a parallel group needs MPI, and {settings.mpirun or 'mpirun'} was not found. Install Open MPI or MPICH "
         "(for example `pip install mpich`), or set `mpirun` to its path"

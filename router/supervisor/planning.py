@@ -17,7 +17,7 @@ from router.supervisor.gpus import find_gpus
 from router.supervisor.installed import find_installed
 from router.supervisor.memory import Planner, adapter_notes
 from router.supervisor.placement import Demand, Group, has_nvlink, labels, place
-from router.supervisor.specs import make_spec
+from router.supervisor.specs import make_spec, unloadable_lora
 
 
 @dataclass
@@ -123,6 +123,8 @@ def _make_workers(draft: _Draft) -> None:
 def _give_specs(draft: _Draft, drafts: list[_Draft], budgets: Budgets) -> None:
     plan, spec = draft.plan, draft.spec
     notes = plan.notes + draft.demand.notes
+    if spec and not spec.slots and (build := spec.shape.build) and build.max_lora_rank:
+        notes.append(f"Adapters are off: {unloadable_lora(build)}.")
     if spec and draft.fresh:
         own = [(other.spec.ranks, worker) for other in drafts if other.spec for worker in other.plan.workers]
         on_gpu = bool(plan.workers[0].gpus)

@@ -156,10 +156,7 @@ def _slots(spec: EngineSpec, adapters: Adapters | None) -> Slots | None:
         return None
     if build and build.lora_modules and not _built_modules(build):
         if adapters:
-            raise SetupError(
-                f"the engine was built for LoRA on {', '.join(build.lora_modules)} only, which we cannot load. "
-                f"Remove `adapters`, or rebuild it for some of {', '.join(TRTLLM_MODULES.values())}"
-            )
+            raise SetupError(f"`adapters` is set, but {unloadable_lora(build)}")
         return None
     adapters = adapters or Adapters()
     if adapters.gpu_slots and adapters.host_slots and adapters.host_slots < adapters.gpu_slots:
@@ -173,6 +170,14 @@ def _slots(spec: EngineSpec, adapters: Adapters | None) -> Slots | None:
         max_rank=adapters.max_rank or built_rank or MAX_RANK,
         modules=_modules(spec, adapters.modules),
         lifetime=adapters.lifetime,
+    )
+
+
+def unloadable_lora(build: Build) -> str:
+    """Adapters reach the library in PEFT's format, which has nothing for a Llama's fused `attn_qkv`."""
+    return (
+        f"the engine was built for LoRA on {', '.join(build.lora_modules)} only, which cannot be loaded from PEFT's "
+        f"format. Rebuild it with `--lora_target_modules` from {' '.join(TRTLLM_MODULES.values())}"
     )
 
 

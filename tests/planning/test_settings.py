@@ -80,5 +80,10 @@ def test_settings_that_conflict_with_a_built_engine_are_refused(tmp_path, lora, 
     assert cause in refusal(write_engine(tmp_path, 2, lora), **settings)
 
 
+def test_an_engine_whose_adapters_cannot_be_loaded_says_so(tmp_path):
+    model = plan(write_engine(tmp_path, lora=["attn_qkv"]))
+    assert model.spec.slots is None and "Adapters are off" in model.notes[0] and "attn_q attn_k" in model.notes[0]
+
+
 def test_a_built_engine_needs_a_library_that_loads_it(tmp_path, libraries):
     assert "1.3.0 cannot load built engines" in refusal(write_engine(tmp_path), env={"PYTHONPATH": libraries["1.3.0"]})
