@@ -1,7 +1,7 @@
 """Whether two greedy answers to one prompt differ by more than rounding.
 
 Batching changes the order of floating-point sums, so where two tokens are nearly tied either may win, and from there
-the answers rightly part. So only the tokens up to the first difference are compared.
+the answers rightly part. So they are compared with each other only up to the first difference.
 """
 
 from collections.abc import Awaitable, Callable
@@ -14,7 +14,7 @@ Outcome = Literal["same", "rounding", "unexplained", "corrupt"]
 Probe = Callable[[list[int], int, float], Awaitable[bool]]
 
 _FORCING_BIAS = 100.0
-_BEAM_TOKENS_PROBED = 4
+_TOKENS_PROBED = 4
 
 
 class Judgement(NamedTuple):
@@ -57,12 +57,12 @@ def _by_alternatives(expected: Delta, got: Delta, at: int, tolerance: float) -> 
 
 
 async def _by_probing(got: Delta, at: int, tolerance: float, probe: Probe | None) -> Judgement:
-    """A token that lost a near-tie wins once it is given the tolerance as a bias. Each token of a beam is among the
-    best few after the tokens before it; that is weaker evidence, so more of them are tried."""
+    """A token that lost a near-tie wins once it is given the tolerance as a bias, or in a beam search is among the
+    beams. A wrong token can pass by luck, so the next few are tried too, each after the answer's own tokens."""
     untold = Judgement("unexplained", f"token {at + 1} differs, and this engine cannot show how close it was")
     if probe is None:
         return untold
-    for index in range(at, min(len(got.tokens), at + (_BEAM_TOKENS_PROBED if got.beams else 1))):
+    for index in range(at, min(len(got.tokens), at + _TOKENS_PROBED)):
         before, token = got.tokens[:index], got.tokens[index]
         if not await probe(before, token, tolerance):
             if not await probe(before, token, _FORCING_BIAS):

@@ -59,6 +59,7 @@ class Trials:
         self.most_at_once = 0
         self.disturbed = False  # clients' requests ran beside those that were meant to be alone
         self._limits = limits
+        self._probes_tenant = _new_tenant()  # they may share prefixes
         self._max_tokens = max_tokens
 
     async def run(self, cases: list[Case], concurrency: int) -> None:
@@ -82,7 +83,7 @@ class Trials:
 
     async def could_choose(self, case: Case, before: list[int], token: int, bias: float) -> bool:
         sampling = Sampling(max_tokens=1, beam_width=case.beam_width, logit_bias={token: bias})
-        answer = await self._send([*case.prompt, *before], sampling, case.adapter)
+        answer = await self._send([*case.prompt, *before], sampling, case.adapter, self._probes_tenant)
         return any(beam.tokens == [token] for beam in (answer, *(answer.beams or [])))
 
     async def _answer(self, case: Case) -> Delta:
@@ -91,13 +92,12 @@ class Trials:
         logprobs = min(_ALTERNATIVES, limits.max_logprobs) if scored else None
         # With no end token every answer has its full length, so none can agree by being empty.
         sampling = Sampling(max_tokens=self._max_tokens, beam_width=case.beam_width, logprobs=logprobs)
-        return await self._send(list(case.prompt), sampling, case.adapter)
+        return await self._send(list(case.prompt), sampling, case.adapter, _new_tenant())
 
-    async def _send(self, prompt: list[int], sampling: Sampling, adapter: Adapter | None) -> Delta:
+    async def _send(self, prompt: list[int], sampling: Sampling, adapter: Adapter | None, tenant: str) -> Delta:
         request = Request(
             body=Generation(array("I", prompt), sampling, streamed=False, resumable_tokens=0),
-            # A tenant of its own keeps the prefix cache from answering in place of the prefill under test.
-            caller=Caller(tenant=f"verify-{secrets.token_hex(8)}", worker=self.worker.id),
+            caller=Caller(tenant=tenant, worker=self.worker.id),
             adapter=adapter,
             prompt_tokens=len(prompt),
             max_tokens=sampling.max_tokens,
@@ -117,6 +117,11 @@ class Trials:
         if (made := len(reply.answer.tokens)) != sampling.max_tokens:
             raise RequestError(Code.INTERNAL, f"it made {made} tokens where {sampling.max_tokens} were due")
         return reply.answer
+
+
+def _new_tenant() -> str:
+    """Keeps the prefix cache from answering in place of the prefill under test."""
+    return f"verify-{secrets.token_hex(8)}"
 
 
 class _Reply:

@@ -2,10 +2,13 @@
 
 import fcntl
 import os
+import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+import pytest
 
 PEERS = Path(__file__).parents[2] / ".peers"
 
@@ -42,3 +45,24 @@ def mpi_launcher(name):
             (prefix / "installed").touch()
     env = {"PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     return Launcher(prefix / "bin" / program, env | (_OPEN_MPI_ENV if package == "openmpi" else {}))
+
+
+def launcher_settings(name, folder):
+    """A model's `mpirun` and `env`. A real mpirun gets a network of its own; workers are reached by Unix socket."""
+    launcher = mpi_launcher(name)
+    library = "libmpi.so.40" if name == "openmpi" else "libmpi.so.12"
+    env = {"PATH": launcher.env["PATH"], "MPI4PY_LIBMPI": str(launcher.path.parents[1] / "lib" / library)}
+    if name == "gforker":
+        return {"mpirun": str(launcher.path), "env": env | {"UCX_TLS": "self,sm"}}
+    private = f"""unshare {"-rn" if os.getuid() else "-n"} sh -c 'ip link set lo up && exec "$@"' sh"""
+    if (trial := subprocess.run(f"{private} true", shell=True, capture_output=True, text=True)).returncode:
+        pytest.skip(f"mpirun listens on every interface, and there is no private network for it: {trial.stderr}")
+    script = write_launcher(folder, name, f'exec {private} {shlex.quote(str(launcher.path))} "$@"')
+    return {"mpirun": script, "env": env}
+
+
+def write_launcher(folder, name, body):
+    path = Path(folder, name)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return str(path)

@@ -10,7 +10,7 @@ from unittest import mock
 
 from router.model.shape import TRTLLM_MODULES
 from router.model.tokenizer import find_tokenizer
-from tests.support.mpi import mpi_launcher
+from tests.support.mpi import launcher_settings, mpi_launcher
 from tests.support.worker import engine_spec
 
 STANDINS = Path(__file__).parents[1] / "standins"
@@ -22,6 +22,18 @@ def standin_env(flavour="1.2", **settings):
     env = {f"TRTLLM_STANDIN_{name.upper()}": str(value) for name, value in settings.items()}
     path = os.pathsep.join(filter(None, [str(STANDINS), os.environ.get("PYTHONPATH")]))
     return {"PYTHONPATH": path, "TRTLLM_STANDIN_VERSION": FLAVOURS.get(flavour, flavour)} | env
+
+
+def standin_model(folder, flavour="1.2", standin=(), launcher=None, **settings):
+    """A model's settings for `serve`. `launcher` is from launcher_settings; a group's default is gforker."""
+    launcher = launcher or launcher_settings("gforker", None)
+    env = launcher["env"] | standin_env(flavour, **dict(standin))
+    return {"engine": "trtllm", "model": str(folder), "mpirun": launcher["mpirun"], "env": env} | settings
+
+
+def read_records(folder):
+    """What each rank was given, by its process id."""
+    return {int(path.stem): json.loads(path.read_text()) for path in Path(folder).glob("*.json")}
 
 
 def group_launcher():

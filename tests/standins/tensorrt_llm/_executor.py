@@ -32,8 +32,8 @@ class Request:
 
 
 class Executor:
-    def __init__(self, args, built, lora):
-        self.args, self.built, self.lora = args, built, lora
+    def __init__(self, args, built, lora, session):
+        self.args, self.built, self.lora, self.session = args, built, lora, session
         cache = args.kv_cache_config
         tokens = min(_settings.FREE_TOKENS * cache.free_gpu_memory_fraction, cache.max_tokens or math.inf)
         self.blocks = int(tokens) // BLOCK
@@ -73,6 +73,8 @@ class Executor:
             with self.changed:
                 self.changed.wait_for(lambda: self.waiting or self.active or self.stopped)
             time.sleep(_settings.STEP_S)
+            if self.session and _settings.LOCKSTEP:
+                self.session.submit_sync(int)
             with self.changed:
                 if self.stopped:
                     return
@@ -105,6 +107,7 @@ class Executor:
                     continue
                 if _settings.POISON in sequence.prompt:
                     raise RuntimeError("CUDA error: an illegal memory access was encountered")
+                sequence.error = self._error(sequence)
                 sequence.advance()
             else:
                 continue
@@ -116,6 +119,13 @@ class Executor:
             cache = {"maxNumBlocks": self.blocks, "usedNumBlocks": self._used(), "tokensPerBlock": BLOCK}
             self.stats.append({"kvCacheStats": cache, "inflightBatchingStats": {"numCtxTokens": context_tokens}})
         return responses
+
+    def _error(self, sequence):
+        batched, args = len(self.active) > 1, self.args
+        custom = args.tensor_parallel_size > 1 and getattr(args, "allreduce_strategy", None) != "NCCL"
+        if _settings.ON_FAULTY_GPU or (batched and custom and 0 < _settings.BAD_ALLREDUCE <= len(sequence.prompt)):
+            return 4.0
+        return _settings.ROUNDING * batched
 
     def _verify(self):
         params = [request.sequence.params for request in self.active]

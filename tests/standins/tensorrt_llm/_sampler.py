@@ -19,10 +19,11 @@ class Logprob:
     rank: int | None = None
 
 
-def model(tokens, adapter):
+def model(tokens, adapter, error=0.0):
     """Scores for the next token. Every token so far counts, and the adapter's weights."""
     rng = random.Random(zlib.crc32(array("I", tokens), adapter))
-    return {word: 4 * rng.random() for word in WORDS}
+    scores = {word: 4 * rng.random() for word in WORDS}
+    return {word: score + error * rng.random() for word, score in scores.items()}
 
 
 def log_softmax(scores, temperature=1.0):
@@ -40,6 +41,7 @@ class Sequence:
         self.bias = {token: value for token, value in enumerate(params.embedding_bias or ()) if value}
         self.beams = [(0.0, [], None)]  # score, tokens, why it ended
         self.logprobs = []
+        self.error = 0.0  # the most that this step adds to a score
         seeded = sampler == "cpp" or (sampler == "torch" and params.seed is not None)
         self.random = random.Random(params.seed or 0) if seeded else _SHARED_RANDOM
 
@@ -73,7 +75,7 @@ class Sequence:
 
     def _scores(self, made):
         params, tokens = self.params, self.prompt + made
-        scores = self._guided(made) if params.guided_decoding else model(tokens, self.adapter)
+        scores = self._guided(made) if params.guided_decoding else model(tokens, self.adapter, self.error)
         for token, value in self.bias.items():
             scores[token] = scores.get(token, 0.0) + value
         if len(tokens if self.sampler == "old torch" else made) < (params.min_tokens or 0):
@@ -120,7 +122,7 @@ class Sequence:
     def _logprobs(self, made, scores, token):
         if self.sampler == "cpp" and not self.built:  # no alternatives, and after temperature and penalties
             return {token: Logprob(log_softmax(scores, self.params.temperature or 1)[token], 1)}
-        own = log_softmax({token: 0.0} | model(self.prompt + made, self.adapter))
+        own = log_softmax({token: 0.0} | model(self.prompt + made, self.adapter, self.error))
         ranked = sorted(own, key=own.get, reverse=True)
         listed = ranked[: self.params.logprobs] + ([] if self.sampler == "old torch" else [token])
         return {other: Logprob(own[other], ranked.index(other) + 1) for other in listed}

@@ -51,6 +51,9 @@ def _load_rank(args):
         from mpi4py import MPI
 
         MPI.COMM_WORLD.barrier()  # so that each rank takes one task
+    if _settings.ON_DEAD_GPU:
+        print("[TensorRT-LLM][INFO] Loading the weights")
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     if _settings.RECORD:
         record = {"rank": rank, "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"), "args": args}
         Path(_settings.RECORD, f"{os.getpid()}.json").write_text(json.dumps(record, default=dataclasses.asdict))
@@ -91,7 +94,7 @@ class BaseLLM:
         self.tokenizer = None if skip_tokenizer_init else Tokenizer(tokenizer or model)
         given = kwargs | {"model": model, "tensor_parallel_size": tensor_parallel_size, "dtype": dtype}
         self._start_ranks(given | {"trust_remote_code": trust_remote_code})
-        self._executor = Executor(args, self._built, self._lora)
+        self._executor = Executor(args, self._built, self._lora, kwargs.get("_mpi_session"))
         if not self._executor.blocks:
             self._executor.stop()
             raise RuntimeError("Executor worker returned error") from MemoryError("no room for the KV cache")
@@ -144,7 +147,7 @@ class BaseLLM:
         if not self.args.guided_decoding_backend:
             params.guided_decoding = None
         params.max_tokens = min(params.max_tokens, self.args.max_seq_len - len(prompt))
-        adapter = lora_request if self._lora else None
+        adapter = lora_request if self._lora and not _settings.IGNORE_ADAPTERS else None
         weights = self._executor.weights(adapter) if adapter else 0
         result = RequestOutput(next(self._ids), prompt, params.n)
         try:
