@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from router.config.schema import TRITON_NAMES, Config
+from router.config.schema import SERVER_ENGINES, TRITON_NAMES, Config
 from router.control import Drained, ProcessState, Replace, Setup
 from router.dispatch.pace import keep_pace
 from router.dispatch.pool import Pool, Wiring
@@ -45,7 +45,8 @@ class Service:
         pools = (*self.pools.values(), *self._leaving.values())
         return {name: worker for pool in pools for name, worker in pool.workers.items()}
 
-    def find(self, name: str) -> Target | None:
+    def find(self, name: str, protocol: str | None = None) -> Target | None:
+        """Hosts that speak both protocols offer each name twice; the caller's, "triton" or "openai", settles it."""
         if pool := self.names.get(name):
             return Target(pool, None)
         found = []
@@ -55,6 +56,9 @@ class Service:
                 found.append(Target(pool, None))
             elif name in pool.catalogue or any(name in worker.adapters for worker in workers):
                 found.append(Target(pool, name))
+        if len(found) > 1 and protocol:
+            unusable = set(SERVER_ENGINES) - {protocol}
+            found = [target for target in found if target.pool.plan.engine not in unusable] or found
         if len(found) > 1:
             models = " and ".join(repr(target.pool.name) for target in found)
             raise invalid(f"{quote(name)} is ambiguous, as {models} each have it; name the model, and give `lora_name`")
