@@ -19,7 +19,7 @@ async def follow_names(urls: list[str], on_servers: Callable[[list[str]], None])
         for url in urls:
             try:
                 found = await _resolve(url)
-            except OSError as error:
+            except (OSError, UnicodeError) as error:  # the second is for a name such as a..b
                 if url not in failing:
                     log.warning("%s does not resolve: %s", url, error)
                 failing.add(url)
