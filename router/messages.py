@@ -155,7 +155,6 @@ class Failure(Struct, array_like=True):
 
 
 class Hello(Struct, tag=True, kw_only=True):
-    pid: int
     limits: Limits
     end_ids: list[int]  # the model's own
     adapters_seen: list[int]  # by this process, so that a restarted router can keep its lifetime budget

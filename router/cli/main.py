@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from router import __version__
-from router.cli import operate, serve, verify
+from router.cli import operate, serve, simulate, verify
 from router.errors import SetupError
 
 
@@ -26,5 +26,5 @@ def main() -> None:
     """One Triton- and OpenAI-compatible endpoint for all the GPUs of a host."""
 
 
-for command in (serve.serve, serve.check, *operate.COMMANDS, verify.verify):
+for command in (serve.serve, serve.check, *operate.COMMANDS, verify.verify, simulate.simulate):
     main.add_command(command)

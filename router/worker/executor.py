@@ -1,7 +1,6 @@
 """Joins an engine to the router: commands in, and one frame out for each of the engine's steps."""
 
 import asyncio
-import os
 from dataclasses import dataclass, field
 
 from router.link import Link
@@ -55,7 +54,6 @@ class Executor:
             seen = list(self._adapters_seen)
             link.send(
                 Hello(
-                    pid=os.getpid(),
                     limits=self._engine.limits,
                     end_ids=self._end_ids,
                     adapters_seen=seen,

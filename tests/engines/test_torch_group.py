@@ -21,5 +21,5 @@ async def test_three_ranks_give_the_answers_of_one_and_end_together(tiny_model):
             ranks = psutil.Process(process.pid).children(recursive=True)
             hosts = {c.laddr.ip for rank in ranks for c in rank.net_connections() if c.status == psutil.CONN_LISTEN}
             assert len(ranks) == 3 and hosts <= {"127.0.0.1", "::1"}
-            psutil.Process(worker.hello.result().pid).kill()
+            next(rank for rank in ranks if rank.environ()["PMI_RANK"] == "0").kill()
             assert not psutil.wait_procs(ranks, timeout=60)[1]

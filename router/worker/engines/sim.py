@@ -17,17 +17,23 @@ from router.scheduling.residency import Residency
 from router.simulation.batcher import Batcher, Work
 from router.simulation.timing import Timing
 from router.worker.engines.base import Tokens
+from router.worker.engines.sim_group import SimGroup
 
 KV_CACHE_TOKENS = 400_000  # what an 8B model leaves of an H100
 _WORDS = 4096
 _MIXER = 0x9E3779B97F4A7C15
 
 
-def load(spec: EngineSpec, tokenizer: Tokenizer) -> "SimEngine":
+def load(spec: EngineSpec, tokenizer: Tokenizer) -> "SimEngine | None":
     try:
-        return SimEngine(spec, tokenizer, msgspec.convert(spec.engine_args, Timing))
+        timing = msgspec.convert(spec.engine_args, Timing)
     except msgspec.ValidationError as error:
         raise SetupError(f"engine_args: {error}; `sim` takes {', '.join(Timing.__struct_fields__)}") from error
+    group = SimGroup(spec.ranks)
+    if group.rank == 0:
+        return SimEngine(spec, tokenizer, timing, group)
+    group.follow()
+    return None
 
 
 @dataclass(slots=True)
@@ -40,7 +46,8 @@ class _Sequence:
 
 
 class SimEngine:
-    def __init__(self, spec: EngineSpec, tokenizer: Tokenizer, timing: Timing) -> None:
+    def __init__(self, spec: EngineSpec, tokenizer: Tokenizer, timing: Timing, group: SimGroup) -> None:
+        self._group = group
         slots, kv_cache_tokens = spec.slots, spec.kv_cache_tokens or KV_CACHE_TOKENS
         adapters = Residency(slots.gpu if slots else 0, slots.host if slots else 0)
         max_seq_len = min(spec.max_seq_len, kv_cache_tokens)
@@ -97,6 +104,7 @@ class SimEngine:
         # Counting from when the last step was due keeps late wake-ups from adding up.
         self._due = max(self._due, time.monotonic() - 0.02) + self._batcher.start_step()
         await asyncio.sleep(self._due - time.monotonic())
+        await self._group.meet()
         _, last = self._batcher.finish_step()
         outputs = [self._next(self._sequences[work.id], False) for work in self._batcher.decoding]
         return [*outputs, *(self._next(self._sequences.pop(work.id), True) for work in last)]

@@ -12,8 +12,8 @@ from router.errors import SetupError
 from router.plan import EngineSpec
 from router.worker.engines.torch.attention import Piece
 from router.worker.engines.torch.model import Model
+from router.worker.ranks import launched_rank
 
-_LAUNCHER_VARIABLES = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))  # Open MPI, MPICH
 _NEVER = timedelta(days=3650)  # a group may be idle for any time; the supervisor notices one that hangs
 
 
@@ -26,7 +26,7 @@ class Group:
             raise SetupError(
                 f"tensor_parallel is {self.size}, but it must divide the model's {spec.shape.kv_heads} key-value heads"
             )
-        self.rank = _launched_rank(self.size)
+        self.rank = launched_rank(self.size)
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_RANK=str(self.rank))
         if spec.gpu_memory_bytes is None:
@@ -56,14 +56,3 @@ class Group:
             except RuntimeError:  # rank 0 is gone, and the cause is in its own last words
                 return
             model.forward(message[0])
-
-
-def _launched_rank(size: int) -> int:
-    launched = 1
-    for rank_name, size_name in _LAUNCHER_VARIABLES:
-        if rank_name in os.environ and (launched := int(os.environ.get(size_name, 1))) == size:
-            return int(os.environ[rank_name])
-    raise SetupError(
-        f"tensor_parallel is {size}, but this process is in an MPI world of {launched}; "
-        "the launcher must be Open MPI's or MPICH's mpirun"
-    )
