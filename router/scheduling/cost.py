@@ -5,16 +5,17 @@ from router.scheduling.learning import Experience
 from router.scheduling.load import Load
 from router.scheduling.ticket import Ticket
 
-# Weights, with no unit and no tie to any hardware.
+# Weights. What depends on the hardware is learnt.
 _AIM = 0.9  # of the first-token target; the rest is for what cannot be foreseen
 _MISS = 20  # a missed first token, in first-token targets
 _STRAIN_FROM = 0.9  # of the time that the token target allows
-_STRAIN = 100
+_STRAIN = 100  # how steeply work gets dearer from there
 _SLOT_PRICE_IDLE = 0.1  # of a slot-second, in seconds of waiting
-_SLOT_PRICE_FULL = 20  # the same, added when every slot is taken
-_COPY = 6  # a prefill or a load that another worker would be spared
+_SLOT_PRICE_FULL = 25  # the same, added when every slot is taken
+_COPY = 5  # a prefill or a load that another worker would be spared
+_LONE_SLOT = 0.6  # how much of a delay lengthens the hold on a slot with one request
 _PACE = 0.4  # how much of a worker's token time counts in the time for which a slot is held
-_HEAT_S = 0.3  # an adapter that comes this often, in seconds, halves the price of its slot
+_HEAT_S = 0.3  # requests for an adapter that come within this time share the price of its slot
 
 
 def first_token_by_s(ticket: Ticket, targets: LatencyTargets) -> float:
@@ -24,12 +25,12 @@ def first_token_by_s(ticket: Ticket, targets: LatencyTargets) -> float:
 class Costs:
     """The prices of one moment."""
 
-    def __init__(self, now: float, targets: LatencyTargets, experience: Experience, slots_used: float) -> None:
+    def __init__(self, now: float, targets: LatencyTargets, experience: Experience, scarcity: float) -> None:
         self._now = now
         self._targets = targets
         self._rates = experience.rates
         self._heat = experience.heat
-        self._slot_price = _SLOT_PRICE_IDLE + _SLOT_PRICE_FULL * slots_used**4
+        self._slot_price = _SLOT_PRICE_IDLE + _SLOT_PRICE_FULL * scarcity**4
 
     def of(self, ticket: Ticket, loads: list[Load]) -> dict[str, float]:
         now, rates, targets = self._now, self._rates, self._targets
@@ -57,7 +58,7 @@ class Costs:
             cost_s += others * work_s * (1 + _STRAIN * strain**2 if strain > 0 else 1)
 
             # Slot time. A hot adapter's slot never frees anyway, so work is cheap beside it and dear beside cold ones.
-            slot_s = load.lone_slots * work_s
+            slot_s = _LONE_SLOT * load.lone_slots * work_s
             if adapter:
                 slot_s += load.slot_steps(ticket) * (rates.step_s + _PACE * token_s) / (1 + _HEAT_S * heat)
             cost_s += self._slot_price * slot_s

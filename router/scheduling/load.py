@@ -134,6 +134,7 @@ class Load:
         self._context_tokens += stay.context_tokens
         self._prefilled_s = now + backlog_s + stall_s
         self._stalled += stall_s / _RECENT_S
+        ticket.cached_tokens = self._prefixes.cached_tokens(ticket.blocks)
         self._prefill_tokens += self._new_tokens(ticket)
         self._adapter_loads += self._lacks(ticket.adapter)
         self._prefixes.add(ticket.blocks)

@@ -19,19 +19,27 @@ _OVERDUE, _TIMELY, _LATE = range(3)
 _Rank = tuple[float, ...]  # the priority, the tenant's turn, one of the three above, and what orders that class
 _STANDING = 2
 
-_OVERDUE_SHARE = 0.3  # overdue tickets that go first, for each other start; without a limit, overload makes all late
-_MOST_CREDIT = 20
+# When a worker is given no more
 _PRESSURE = 0.96  # of the time that the token target allows
-_RESERVED_SLOTS = 0.05  # the share that late tickets leave to timely ones
-_SLOT_LEAD = 4  # an overdue ticket may need this many slots to free before one is its own
-_BACKLOG = 0.45  # of the first-token target
-_SLOT_ORDER = 5  # seconds further back in the queue, for a second of slot time
-_AWAITED = 0.5  # in first-token targets
-_LAST_CALL = 0.2  # stop waiting for a better worker with this much of the first-token target left
-_LEAST_PATIENCE = 0.2  # beside a worker that others wait for
-_WORTH_WAITING = 1  # the least saving, in first-token targets
-_CLAIMS = 4  # in one pass
-_LOOKS = 256  # in one pass, at a worker for a ticket that then goes on waiting
+_BACKLOG = 0.5  # of the first-token target, in prompts still to do
+
+# Timely tickets against late ones
+_SLOT_ORDER = 5  # seconds further back in the queue, for each second of slot time
+_RESERVED_SLOTS = 0.05  # the share that late tickets leave free
+_SWAMPED = 0.5  # tickets that wait, for each that runs
+_OVERDUE_SHARE = 0.07  # overdue tickets that go first, for each other start; with no limit, overload makes all late
+_MOST_CREDIT = 50  # of those, in a row
+_SLOT_LEAD = 2  # the slots that may have to free before one is an overdue ticket's
+
+# Waiting for a better worker, in first-token targets
+_WORTH_WAITING = 1  # the least saving
+_LAST_CALL = 0.2  # with this much time left, take what there is,
+_LEAST_PATIENCE = 0.15  # unless others wait for that worker,
+_AWAITED = 0.5  # or did this long ago
+
+# The most that one pass does in vain
+_CLAIMS = 4
+_LOOKS = 256  # at a worker, for a ticket that then goes on waiting
 
 
 class Matching:
@@ -49,7 +57,9 @@ class Matching:
         slotted = [load.adapters for load in loads if load.open and load.capacity.gpu_slots]
         slots = sum([adapters.gpu_slots for adapters in slotted])
         used = sum([len(adapters.running) for adapters in slotted])
-        self._costs = Costs(now, targets, experience, used / (slots or 1))
+        # Slots are worth less when workers are short of room too.
+        scarcity = used / (slots or 1) * (len(self._easy) / (len(loads) or 1)) ** 2
+        self._costs = Costs(now, targets, experience, scarcity)
         self._slots_full = used + 1 >= 0.95 * slots > 0
         arriving = now - experience.arrived_s < targets.first_token_s
         self._spare_slots = slots - used - arriving * int(_RESERVED_SLOTS * slots)  # those that late tickets may take
@@ -123,11 +133,23 @@ class Matching:
     def _running(self) -> set[str]:
         return {""}.union(*[load.adapters.running for load in self._loads])
 
+    @cached_property
+    def _swamped(self) -> bool:
+        """In overload, even a late ticket that joins a slot keeps timely ones from getting it."""
+        waiting, running = self._waiting, sum([len(load.tickets) for load in self._loads])
+        return (
+            self._slots_full
+            and not (self._hopeless or waiting.contested)
+            and len(waiting) > _SWAMPED * running
+            and waiting.has_timely(self._now, len(self._loads))
+        )
+
     def _overdue(self, ticket: Ticket) -> bool:
         """Sooner for one that needs a slot, the more seldom slots free."""
         left_s = ticket.overdue_s - self._now
-        late = self._now > ticket.start_by_s
-        return left_s <= 0 or (late and left_s <= self._slot_wait_s and ticket.adapter not in self._running)
+        if self._now <= ticket.start_by_s or left_s > self._slot_wait_s:
+            return False
+        return left_s <= 0 or ticket.adapter not in self._running
 
     def _rank(self, ticket: Ticket) -> _Rank:
         waiting, experience = self._waiting, self._experience
@@ -146,7 +168,9 @@ class Matching:
     def _able(self, ticket: Ticket, rank: _Rank) -> list[Load]:
         adapter, claims, standing = ticket.adapter, self._claims, rank[_STANDING]
         loads = self._room if standing == _OVERDUE else self._easy
-        if adapter:
+        if adapter and standing == _LATE and self._swamped:
+            loads = [load for load in loads if not load.tickets]
+        elif adapter:
             may_open = standing != _LATE or self._spare_slots > 0 or self._hopeless or self._waiting.contested
             loads = [
                 load

@@ -58,11 +58,11 @@ class Scheduler:
         work_s = stall_s + tokens * rates.context_token_s * ticket.context_tokens
         ticket.order_s = ticket.start_by_s + _WORK_ORDER * work_s
         if ticket.deadline_s < math.inf:
-            last_start_s = ticket.deadline_s - stall_s - tokens * max(rates.step_s, self.targets.output_token_s)
+            last_start_s = ticket.deadline_s - stall_s - tokens * 2 * rates.step_s  # steps slow under load
             ticket.overdue_s = min(ticket.overdue_s, last_start_s)
             ticket.order_s = min(ticket.order_s, last_start_s)
         if ticket.made:  # its client is looking at half an answer
-            ticket.overdue_s = min(ticket.overdue_s, ticket.arrived_s)
+            ticket.start_by_s = ticket.overdue_s = min(ticket.overdue_s, ticket.arrived_s)
         ticket.urgent, ticket.awaits, ticket.review_s = False, None, -math.inf
         self.waiting.add(ticket)
 

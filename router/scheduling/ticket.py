@@ -28,6 +28,7 @@ class Ticket:
     made: int = 0  # tokens so far, on every worker; the caller adds to it as they come
     worker: str | None = None  # while it holds a lease
     costs_s: dict[str, float] | None = None  # what the workers that could have taken it would have cost
+    cached_tokens: int = 0  # of its prompt, that we expect its latest worker to have
 
     # The scheduler's own, set anew by each `submit`
     expected_tokens: float = 0.0  # still to make

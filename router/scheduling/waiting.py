@@ -82,6 +82,10 @@ class Waiting:
         """Whether one ticket may have a right to go before another, other than by waiting."""
         return len(self._lines) > 1
 
+    def has_timely(self, now: float, many: int) -> bool:
+        """Whether at least so many, roughly, can still meet the target."""
+        return any(ticket.start_by_s >= now for ticket in islice(reversed(self.serials), many, many + 1))
+
     def front(self, now: float, workers: set[str], adapters: set[str], timely: bool) -> set[Ticket]:
         """The tickets worth a look, given the workers that have room and the adapters that are running on them."""
         keys = [key for key in self._lines if key[1] is None or not workers.isdisjoint(key[1])]

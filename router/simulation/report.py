@@ -25,7 +25,7 @@ def table(scores: Sequence[Score], adapters: bool) -> Table:
             *[str(one.slots)] * adapters,
             one.policy,
             f"{one.met:.1%}",
-            *("never" if math.isinf(wait_s) else f"{wait_s:.2f} s" for wait_s in waits_s),
+            *("unserved" if math.isinf(wait_s) else f"{wait_s:.2f} s" for wait_s in waits_s),
             "[green]yes" if one.holds else "[red]no",
             *[f"{one.capacity or 0:.1f}"] * searched,
         )

@@ -85,7 +85,7 @@ def _azure(lines: _Lines) -> Iterator[Arrival]:
             yield Arrival(_seconds(time), max(1, prompt_tokens), max(1, output_tokens))
         except (ValueError, IndexError, csv.Error) as error:
             raise ValueError(
-                f"line {number} is {quote(line)}; write a time such as 2023-11-16 18:15:46.68 and two plain whole numbers"
+                f"line {number} is {quote(line)}; write a time like 2023-11-16 18:15:46.68 and two plain whole numbers"
             ) from error
 
 

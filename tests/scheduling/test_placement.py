@@ -36,6 +36,7 @@ def test_a_hot_adapter_spreads():
 def test_a_long_prompt_returns_to_the_worker_that_has_it_cached():
     bench = Bench(4)
     assert len({bench.serve(**LONG_PROMPT) for _ in range(6)}) == 1
+    assert bench.send(**LONG_PROMPT).cached_tokens == 3968
 
 
 def test_an_engine_with_no_prefix_cache_draws_no_prompt_back():
@@ -62,3 +63,13 @@ def test_prefetch_reads_an_adapter_once_and_only_where_it_may_run():
         bench.send(adapter="busy", pinned=worker)
     ticket = bench.send(adapter="cold", workers=frozenset({"w1"}))
     assert [bench.scheduler.prefetch(ticket) for _ in range(2)] == ["w1", None]
+
+
+def test_a_request_waits_briefly_for_the_worker_that_has_its_prefix():
+    bench = Bench(2, max_batch_size=20)
+    home = bench.serve(**LONG_PROMPT)
+    [other] = set(bench.loads) - {home}
+    running = [bench.send(pinned=worker) for worker in [home] * 20 + [other] * 15]
+    patient, impatient = bench.send(**LONG_PROMPT), bench.send(**LONG_PROMPT)
+    assert bench.cancel(running[0]) == [patient] and patient.worker == home
+    assert bench.wait(0.95) == [impatient] and impatient.worker == other
