@@ -49,7 +49,7 @@ async def open_pool(wiring: Wiring, model: ModelPlan, config: Config, run_folder
     settings, spec = model.settings, model.spec
     adapters = settings.adapters or Adapters()
     store = Path(adapters.store) if adapters.store else store_folder(config.listen.grpc_port, model.name)
-    env = python_env(run_folder) | settings.env
+    env = python_env(run_folder, settings.env)
     encoder = Encoder(spec.tokenizer, settings.python or sys.executable, env) if spec else None
     pool = Pool(model, config, Catalogue(adapters, store, spec), encoder, wiring)
     try:
