@@ -45,7 +45,8 @@ class Residency:
 
     def correct(self, gpu: Iterable[str], host: Iterable[str]) -> None:
         """Take the engine's own word. What we have just sent to it will be there by the time that it matters."""
-        self.gpu = dict.fromkeys([*gpu, *self.running][-self.gpu_slots :])
+        idle = [adapter for adapter in gpu if adapter not in self.running]
+        self.gpu = dict.fromkeys([*idle, *self.running][-self.gpu_slots :])
         self.host = dict.fromkeys([*host, *self.running])
 
     def _touch(self, adapter: str, cache: dict[str, None], slots: int, kept: Iterable[str]) -> str | None:

@@ -127,7 +127,7 @@ def _log(lines: _Lines, model: str | None) -> Iterator[Arrival]:
 
 
 def _decoded(lines: _Lines, kind: type[_Row]) -> Iterator[_Row]:
-    decoder = msgspec.json.Decoder(kind)
+    decoder = msgspec.json.Decoder(kind, strict=False)
     for number, line in lines:
         try:
             yield decoder.decode(line)

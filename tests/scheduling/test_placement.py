@@ -73,3 +73,10 @@ def test_a_request_waits_briefly_for_the_worker_that_has_its_prefix():
     patient, impatient = bench.send(**LONG_PROMPT), bench.send(**LONG_PROMPT)
     assert bench.cancel(running[0]) == [patient] and patient.worker == home
     assert bench.wait(0.95) == [impatient] and impatient.worker == other
+
+
+def test_a_report_that_names_a_running_adapter_keeps_the_idle_one():
+    bench = Bench(gpu_slots=2)
+    bench.send(adapter="running")
+    bench.loads["w0"].adapters.correct(["idle", "running"], ["idle", "running"])
+    assert list(bench.loads["w0"].adapters.gpu) == ["idle", "running"]
