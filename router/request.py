@@ -1,10 +1,13 @@
 """The one type that every API turns a call into, and that every backend can run."""
 
+import hashlib
 import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+import msgspec
 
 from router.adapters.adapter import Adapter
 from router.errors import RequestError
@@ -22,6 +25,14 @@ class Caller:
     deadline_s: float = math.inf  # on time.monotonic's clock
     worker: str | None = None  # the one that must serve it
     traceparent: str | None = None
+    cache_salt: str = ""  # the client's own, such as a router in front gives for each of its tenants
+
+    @property
+    def cache_scope(self) -> str:
+        """Requests share cached prefixes only if this is equal. No salt leads out of a tenant."""
+        if not (self.tenant or self.cache_salt):
+            return ""
+        return hashlib.sha256(msgspec.json.encode([self.tenant, self.cache_salt])).hexdigest()
 
 
 class Body(Protocol):
@@ -39,7 +50,7 @@ class Request:
     prompt_tokens: int = 0  # an estimate for existing servers; 0 where it is not a language model's prompt
     max_tokens: int = 0
     sequences: int = 1
-    blocks: Sequence[int] = ()  # from `hash_blocks`, salted with the tenant and the adapter's key
+    blocks: Sequence[int] = ()  # from `hash_blocks`, salted with the caller's scope and the adapter's key
     watched: bool = True  # False where the router sees nothing of the answer until it ends
     workers: frozenset[str] | None = None  # the only ones that have its adapter
     pinned: str | None = None  # a sequence's worker, which serves it even while draining

@@ -90,7 +90,7 @@ class Generator:
         limits, tokens = self.limits, array("I", prompt)
         restarts = sampling.beam_width > 1 or sampling.guide or set(limits.restart_only) & set(sampling.features())
         resumable_tokens = 0 if restarts else limits.max_prompt_tokens - len(prompt)
-        blocks = hash_blocks(prompt, (caller.tenant, slot_key(adapter))) if limits.prefix_cache else ()
+        blocks = hash_blocks(prompt, (caller.cache_scope, slot_key(adapter))) if limits.prefix_cache else ()
         seeds = [None if sampling.seed is None else (sampling.seed + index) % 2**64 for index in range(n)]
         return [
             Request(

@@ -56,7 +56,7 @@ class OwnBackend:
             prompt=body.prompt.tolist(),
             sampling=body.sampling,
             adapter=request.adapter.weights if request.adapter else None,
-            cache_salt=request.caller.tenant,
+            cache_salt=request.caller.cache_scope,
             generated=body.made.tolist(),
         )
         self._link.send(job)

@@ -116,7 +116,7 @@ def test_nulls_labels_and_features_that_are_off_change_nothing(client):
     ("route", "fields", "named"),
     [
         (COMPLETIONS, {"suffix": "x"}, "'suffix'"),
-        (COMPLETIONS, {"cache_salt": "x"}, "'cache_salt'"),
+        (COMPLETIONS, {"cache_salt": 1}, "cache_salt"),
         (COMPLETIONS, {"top_p": 2}, "'top_p'"),
         (COMPLETIONS, {"max_tokens": 0}, "'max_tokens'"),
         (COMPLETIONS, {"temperature": "hot"}, "temperature"),

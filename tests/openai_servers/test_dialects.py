@@ -10,7 +10,7 @@ import pytest
 from tests.openai_servers.conftest import complete, servers, text_of
 from tests.support.files import write_adapter, write_tiny_model
 from tests.support.openai_server import BASE, MockServer, answer, weights_of
-from tests.support.router import serving, wait_for
+from tests.support.router import http, serving, sim, wait_for
 
 ALL, FEW = ({"authorization": f"Bearer key-of-{tenant}"} for tenant in ("all", "few"))
 KINDS = {"v": "vllm", "s": "sglang", "l": "llama.cpp", "t": "trtllm-serve", "o": "other"}
@@ -118,3 +118,15 @@ def test_vllm_loads_a_version_once_and_again_after_a_restart_and_unloads_a_stale
     wait_for(is_right, "the new version")
     wait_for(lambda: old not in mock.state["adapters"], "the old version to be unloaded", 20)
     assert complete(site.router, ALL, model=mock.state["adapters"][-1]).status == 404
+
+
+def test_tenants_share_no_prefix_behind_a_second_router(tiny_model):
+    keys = [{"key": f"key-of-{tenant}", "tenant": tenant} for tenant in ("all", "few")]
+    with serving({"llama": sim(tiny_model, 1)}, wait=False) as host, serving({"m": servers(host)}, keys=keys) as front:
+
+        def cached_tokens(headers):
+            assert complete(front, headers, prompt=list(range(10, 210))).status == 200
+            lines = http(f"{host.metrics_url}/metrics").body.decode().splitlines()
+            return sum(float(line.split()[-1]) for line in lines if "cached_prompt_tokens_total{" in line)
+
+        assert [cached_tokens(headers) > 0 for headers in (ALL, FEW, FEW)] == [False, False, True]

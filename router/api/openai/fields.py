@@ -73,6 +73,7 @@ class Fields(Struct, kw_only=True):
     skip_special_tokens: bool = True
     bad_words: list[str] = []
     priority: Annotated[int, Meta(ge=0)] = 0
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
     lora_name: str | None = None
     lora_task_id: Annotated[int, Meta(ge=0)] | None = None

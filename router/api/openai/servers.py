@@ -52,6 +52,7 @@ async def forward(http: web.Request, client: Client, target: Target, body: dict[
     pool, route, model = target.pool, http.path, body.get("model") or target.pool.name
     caller = client.caller()
     check_fields(body)
+    caller.cache_salt = body.get("cache_salt") or ""
     name = take_adapter_name(client, target, body)
     adapter = await find_adapter(pool, name) if name is not None else None
     ratios = _ratios.get(pool) or _ratios.setdefault(pool, Ratios())
@@ -76,7 +77,7 @@ async def forward(http: web.Request, client: Client, target: Target, body: dict[
         prompt_tokens=size.prompt_tokens,
         max_tokens=size.max_tokens,
         sequences=size.sequences,
-        blocks=hash_blocks(size.prefix, (caller.tenant, slot_key(adapter))),
+        blocks=hash_blocks(size.prefix, (caller.cache_scope, slot_key(adapter))),
         watched=bool(body.get("stream")),
         workers=pool.offering(own_name) if own_name else None,
         size_bytes=http.content.total_bytes,

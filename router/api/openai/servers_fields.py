@@ -30,6 +30,8 @@ def check_fields(body: dict[str, Any]) -> None:
             raise invalid(f"'{name}' is not passed on to servers: {_REFUSED[name]}")
     if not isinstance(body.get("stream"), bool | None):
         raise invalid(f"'stream' must be true or false, not {quote(body['stream'])}")
+    if not isinstance(body.get("cache_salt"), str | None):
+        raise invalid(f"'cache_salt' must be a string, not {quote(body['cache_salt'])}")
     parts = [body[name] for name in _HOLDING_MEDIA if name in body]
     while parts:
         if isinstance(part := parts.pop(), list):

@@ -87,7 +87,7 @@ class OpenAiBackend:
     async def _exchange(self, exchange: _Exchange) -> None:
         attempt, call = exchange.attempt, exchange.call
         adapter, offer = attempt.request.adapter, self._health.offer
-        fields = translate(call, adapter, attempt.request.caller.tenant, offer)
+        fields = translate(call, adapter, attempt.request.caller, offer)
         to_load = adapter if adapter and adapter.weights and offer.kind == "vllm" else None
         rewrite, made_before = renaming(fields["model"], call.model), 0
         if call.transcript.begun:

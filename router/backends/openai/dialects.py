@@ -1,6 +1,5 @@
 """What a server offers, and how each kind is told which adapter to use."""
 
-import hashlib
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
@@ -13,6 +12,7 @@ from router.backends.openai.call import CHAT, COMPLETIONS, Call, Lost, Unable
 from router.backends.openai.connection import Connection
 from router.backends.openai.loader import PREFIX, loaded_name
 from router.errors import Code, invalid, quote
+from router.request import Caller
 
 _ROUTER = "trtllm-router"
 _KINDS = {  # by `owned_by`
@@ -88,7 +88,7 @@ def _decode(path: str, status: int, body: bytes, kind: Any) -> Any:
         raise Lost(f"its answer to {path} cannot be read: {error}") from error
 
 
-def translate(call: Call, adapter: Adapter | None, tenant: str, offer: Offer) -> dict[str, Any]:
+def translate(call: Call, adapter: Adapter | None, caller: Caller, offer: Offer) -> dict[str, Any]:
     """The JSON for this server. Raises where the server would give the base model's answer for an adapter's."""
     kind = offer.kind
     if call.exact and call.model not in offer.models:
@@ -102,8 +102,8 @@ def translate(call: Call, adapter: Adapter | None, tenant: str, offer: Offer) ->
     if "lora" in fields or offer.numbered:
         fields["lora"] = _scales(call, fields.get("lora", []), offer)
     # trtllm-serve refuses fields that it does not know, and knows this one in chat only.
-    if tenant and (kind in ("vllm", "sglang") or (kind == "trtllm-serve" and call.route == CHAT)):
-        fields["cache_salt"] = hashlib.sha256(msgspec.json.encode([tenant, fields.get("cache_salt")])).hexdigest()
+    if caller.tenant and (kind in ("vllm", "sglang", _ROUTER) or (kind == "trtllm-serve" and call.route == CHAT)):
+        fields["cache_salt"] = caller.cache_scope
     return fields
 
 
