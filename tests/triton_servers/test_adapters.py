@@ -9,14 +9,9 @@ from safetensors.numpy import load_file
 from tests.support.files import write_adapter
 from tests.support.router import serving, sim
 from tests.support.tritonserver import existing
-from tests.triton_servers.wire import llm, run, stream, text, tokens, worker
+from tests.triton_servers.wire import inline, llm, run, stream, text, tokens, worker
 
 NOT_CACHED = "LoRA task {} not found in cache. Please send LoRA weights with request"
-
-
-def inline(task_id, value):
-    weights, config = np.full((1, 1, 16), value, "float16"), np.array([[[1, 0, 2]]], "int32")
-    return {"lora_task_id": task_id, "lora_weights": weights, "lora_config": config}
 
 
 def answer(address, metadata=None, **values):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.router import alive, serving, wait_for
 from tests.support.tritonserver import existing, triton_servers
-from tests.triton_servers.wire import echo, llm, output, request, run, stream, text, tokens, worker
+from tests.triton_servers.wire import echo, inline, llm, output, request, run, stream, text, tokens, worker
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +77,30 @@ def test_only_answers_that_had_begun_fail_when_a_server_is_killed(victim, router
     assert len(got) == 17
     (victim.folder / "hold").unlink()
     victim.restart()
+
+
+def test_a_request_that_was_moved_to_a_server_that_dies_goes_back(servers, victim):
+    (victim.folder / "hold").touch()
+    with (
+        serving({"pool": existing([victim, servers[0]], max_batch_size=3)}, queue={"no_worker_s": 1}) as router,
+        stream(router.grpc) as opened,
+    ):
+        first, second = ({"router_worker": one["id"]} for one in router.workers)
+        with stream(router.grpc) as crowding:  # two adapters fill the other server's cache
+            crowding.send(*(llm(str(n), tokens=100_000, parameters=second, **inline(n, n)) for n in (81, 82)))
+            crowding.read_until("81", "82")
+            with stream(router.grpc) as busy:
+                busy.send(*(llm(str(n), tokens=100_000, parameters=first) for n in range(3)))
+                busy.read_until(*"012")
+                refusals = servers[0].events().count("full")
+                opened.send(llm("moved", "wait", **inline(83, 83)))
+                wait_for(lambda: servers[0].events().count("full") > refusals and router.status()["queued"])
+            wait_for(lambda: any(event.startswith("weights") for event in victim.events()))
+        victim.kill()
+        (victim.folder / "hold").unlink()
+        moved = opened.finish()["moved"]
+        victim.restart()
+    assert text(moved) == tokens(3, "w83:"), moved[-1].error_message
 
 
 def test_a_server_that_shuts_down_finishes_its_streams(victim, router):

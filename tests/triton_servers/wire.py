@@ -32,6 +32,11 @@ def echo(request_id="", size=4, **parameters):
     return request("echo", request_id, parameters, data=np.arange(size, dtype="uint32").astype("uint8"))
 
 
+def inline(task_id, value):
+    weights, config = np.full((1, 1, 16), value, "float16"), np.array([[[1, 0, 2]]], "int32")
+    return {"lora_task_id": task_id, "lora_weights": weights, "lora_config": config}
+
+
 def output(response, name="text_output"):
     for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
         if tensor.name == name:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from tritonclient.grpc import service_pb2 as pb
 
@@ -15,10 +14,10 @@ from router.api.kserve.relay import Relay, Stop, body_of, set_sequence_id
 from router.api.kserve.reply import WORKER
 from router.api.kserve.schemas import VERSION
 from router.api.kserve.server_adapters import batch_of, settle_adapter
+from router.api.steering import move_on
 from router.backends.triton.body import Forward
 from router.backends.triton.model import Signature
 from router.config.schema import TRITON_NAMES
-from router.dispatch.flight import MOST_ATTEMPTS
 from router.dispatch.pool import Pool
 from router.errors import Code, RequestError, quote
 from router.request import Request
@@ -125,7 +124,7 @@ class ServerModel:
             able = able & pool.offering(adapter.name) or able
         body = self._body(inference, model, relay)
         body.batch, body.movable = batch_of(message, signature), step is None
-        body.avoid = partial(_avoid, relay)
+        body.move_on = lambda: move_on(relay.flight)
         request = Request(body, inference.caller, adapter, watched=False, pinned=pinned, size_bytes=len(body.message))
         request.workers = None if pinned or len(able) == len(pool.workers) else able
         estimate(request, message)
@@ -176,14 +175,3 @@ class ServerModel:
             return only.pop()
         listed = ", ".join(sorted(models)[:20])
         raise RequestError(Code.NOT_FOUND, f"the servers of {quote(name)} have several models; use one of: {listed}")
-
-
-def _avoid(relay: Relay, backend: object) -> bool:
-    if (flight := relay.flight) is None or flight.ticket.pinned:
-        return False
-    able, workers = flight.ticket.workers, flight.pool.workers.values()
-    others = {w.id for w in workers if w.backend is not backend and w.state == "ready" and (not able or w.id in able)}
-    if not others or len(flight.workers) >= MOST_ATTEMPTS - 1:
-        return False
-    flight.ticket.workers = frozenset(others)
-    return True

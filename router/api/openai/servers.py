@@ -12,11 +12,12 @@ from router.api.openai.errors import error_body, error_event
 from router.api.openai.servers_fields import check_fields, find_adapter, take_adapter_name
 from router.api.openai.servers_sizes import Ratios, Size
 from router.api.outlet import Outlet
+from router.api.steering import move_on
 from router.api.web import error_response, stream
 from router.backends.openai.call import CHAT, COMPLETIONS, RESPONSES, Call
 from router.backends.openai.connection import end_to_end
 from router.backends.openai.transcript import Transcript
-from router.dispatch.flight import MOST_ATTEMPTS, Flight
+from router.dispatch.flight import Flight
 from router.dispatch.pool import Pool
 from router.dispatch.service import Target
 from router.errors import RequestError
@@ -84,7 +85,7 @@ async def forward(http: web.Request, client: Client, target: Target, body: dict[
     )
     answer = _Answer(call, outlet)
     flight = pool.submit(request, answer)
-    call.move_on = partial(_move_on, flight)
+    call.move_on = partial(move_on, flight)
     try:
         await answer.begun.wait()
         return await _respond(http, flight, call, outlet)
@@ -109,11 +110,3 @@ async def _respond(http: web.Request, flight: Flight, call: Call, outlet: Outlet
     events = web.StreamResponse(headers=headers + ours)
     events.headers["X-Accel-Buffering"] = "no"  # or an NGINX in front holds tokens back
     return await stream(http, outlet, lambda: events, error_event)
-
-
-def _move_on(flight: Flight) -> bool:
-    able, workers = flight.request.workers, flight.pool.workers
-    untried = {name for name in able or workers if name in workers and workers[name].state == "ready"}
-    untried.difference_update(flight.workers)
-    flight.ticket.workers = frozenset(untried) or able
-    return bool(untried) and not flight.ticket.pinned and len(flight.workers) < MOST_ATTEMPTS

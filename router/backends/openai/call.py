@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from router.backends.openai.transcript import Transcript
+from router.backends.reader import Reader
 from router.errors import RequestError
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
@@ -28,15 +29,6 @@ class Head(NamedTuple):
     status: int
     headers: Headers
     streamed: bool
-
-
-class Reader(Protocol):
-    """The client's end of a stream."""
-
-    @property
-    def full(self) -> bool: ...
-
-    async def room(self) -> None: ...
 
 
 @dataclass(slots=True)

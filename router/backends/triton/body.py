@@ -2,23 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from tritonclient.grpc import service_pb2 as pb
 
+from router.backends.reader import Reader
 from router.errors import Code, RequestError
 
 FINAL = "triton_final_response"
 STATUS_HEADER = "triton_grpc_error"  # with it, a model's error ends a stream with a status
 
 Metadata = list[tuple[str, str | bytes]]
-
-
-class Reader(Protocol):
-    @property
-    def full(self) -> bool: ...
-
-    async def room(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -37,10 +30,11 @@ class Forward:
     sent: bool = False
     delivered: bool = False
     stopped: bool = False
-    avoid: Callable[[object], bool] = lambda backend: False  # rules a server out, if another could take the request
+    move_on: Callable[[], bool] = lambda: False  # steers it to servers not yet tried, if there are any
 
     def rewind(self) -> bool:
         self.sent = False
+        self.move_on()
         return self.movable and not self.delivered
 
 

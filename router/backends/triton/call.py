@@ -135,7 +135,7 @@ class Call:
 
     def _move(self, error: ServerError) -> bool:
         """The server is well, but another may do what it would not."""
-        if moved := self.body.movable and not self.body.delivered and self.body.avoid(self._backend):
+        if moved := self.body.movable and not self.body.delivered and self.body.move_on():
             self.lose(error.message, suspect=False)
         return moved
 
