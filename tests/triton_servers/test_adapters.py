@@ -1,11 +1,16 @@
 """The servers' model keeps two adapters, and marks each token with its adapter's first weight."""
 
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from tritonclient.grpc import service_pb2 as pb
 
+from router.backends.triton.lora import with_weights
+from router.errors import RequestError
+from router.tensors import raw_inputs, unpack
 from tests.support.files import write_adapter
 from tests.support.router import serving, sim
 from tests.support.tritonserver import existing
@@ -120,3 +125,22 @@ def test_a_tenant_cannot_reach_anothers_weights(servers, keyed):
         assert answer(keyed.grpc, B + here, lora_task_id=guess) == NOT_CACHED.format(guess)
     assert answer(keyed.grpc, B + here, **inline(1, 62)) == "w62:0 "
     assert answer(keyed.grpc, A + here, lora_task_id=1) == "w61:0 "
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (3,)])
+def test_weights_are_attached_to_every_row_with_one_copy(batch):
+    weights, config = np.random.default_rng(0).normal(size=(2, 1 << 19)).astype("f2"), np.arange(6).reshape(2, 3)
+    tracemalloc.start()
+    message = with_weights(llm("r").SerializeToString(), weights, config, batch)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.25 * len(message)
+    sent = {tensor.name: unpack(tensor, raw) for tensor, raw in raw_inputs(pb.ModelInferRequest.FromString(message))}
+    for name, values in (("lora_weights", weights), ("lora_config", config)):
+        assert np.array_equal(sent[name], np.broadcast_to(values, batch + values.shape))
+    assert sent["text_input"].item() == b"hi"
+
+
+def test_a_batch_too_large_for_a_message_is_refused_before_it_is_built():
+    with pytest.raises(RequestError, match="1024 rows"):
+        with_weights(b"", np.zeros((1, 1 << 20), "f2"), np.array([[1, 0, 2]]), (1024,))

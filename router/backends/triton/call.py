@@ -54,15 +54,16 @@ class Call:
         if self._backend.forget(self):
             self.attempt.lost(reason, suspect)
 
-    async def _send(self, weights: bytes = b"") -> None:
+    async def _send(self, attached: Adapter | None = None) -> None:
         backend, body, attempt = self._backend, self.body, self.attempt
+        request = await backend.lora.attach(body.message, attached, body.batch) if attached else body.message
         metadata = body.metadata
         if backend.health.is_router:  # only a status tells that it is full or draining
             metadata = [*(entry for entry in metadata if entry[0] != STATUS_HEADER), (STATUS_HEADER, "true")]
         is_llm, watched, held = attempt.request.prompt_tokens > 0, attempt.request.watched, None
         body.sent = True
-        async with aclosing(backend.channel.infer(body.message + weights, metadata, body.unary)) as messages:
-            del weights
+        async with aclosing(backend.channel.infer(request, metadata, body.unary)) as messages:
+            del request
             async for message in messages:
                 if self.over:
                     continue  # read to the end, as leaving now would look like a cancellation
@@ -99,7 +100,7 @@ class Call:
         while True:
             try:
                 with cache.using(adapter):
-                    await self._send(await cache.weights(adapter, body.batch) if attach else b"")
+                    await self._send(adapter if attach else None)
                 return cache.ended(adapter)
             except ServerError as error:
                 missing, full = _NOT_CACHED in error.message, _CACHE_FULL in error.message

@@ -10,11 +10,13 @@ from tritonclient.grpc import service_pb2 as pb
 from router.backends.triton.body import Metadata, ServerError
 from router.errors import Code
 
+MOST_MESSAGE_BYTES = 2**31 - 1
+
 _SERVICE = "/inference.GRPCInferenceService/"
 # No keepalive pings: by default Triton closes a connection that sends them.
 _OPTIONS = {
-    "grpc.max_receive_message_length": 2**31 - 1,
-    "grpc.max_send_message_length": 2**31 - 1,
+    "grpc.max_receive_message_length": MOST_MESSAGE_BYTES,
+    "grpc.max_send_message_length": MOST_MESSAGE_BYTES,
     "grpc.max_metadata_size": 1 << 20,  # an error's text travels there
     "grpc.enable_http_proxy": 0,
     "grpc.enable_retries": 0,

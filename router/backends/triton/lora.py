@@ -1,24 +1,30 @@
 """A server's adapter cache, which it does not report: what it probably holds, and the weights for when it does not."""
 
 import asyncio
+import io
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
+from google.protobuf.wrappers_pb2 import UInt64Value
 from tritonclient.grpc import service_pb2 as pb
 
 from router.adapters.adapter import Adapter
 from router.adapters.catalogue import Catalogue
+from router.backends.triton.channel import MOST_MESSAGE_BYTES
+from router.errors import invalid
 from router.tensors import DTYPES, Array, add_input
 
 _REMEMBERED = 4096
 _KEEP_S = 10.0
 _MOST_KEPT = 4
 _RETRY_S = 0.5
+_RAW_INPUT_TAG = bytes([pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2])  # 2: a length follows
 
 # By content, so every server of every model can share them.
-_encoded: dict[tuple[str, tuple[int, ...]], "asyncio.Task[bytes]"] = {}
+_converted: dict[str, "asyncio.Task[tuple[Array, Array]]"] = {}
 
 
 class LoraCache:
@@ -71,31 +77,41 @@ class LoraCache:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._freed.wait(), _RETRY_S)
 
-    async def weights(self, adapter: Adapter, batch: tuple[int, ...]) -> bytes:
-        """To append to a request, as protobuf merges messages. Kept briefly, since other servers soon need them."""
-        key = adapter.key, batch
-        if (task := _encoded.get(key)) is None:
-            self._catalogue.hold(adapter)
-            task = _encoded[key] = asyncio.create_task(self._convert(adapter, batch))
+    async def attach(self, message: bytes, adapter: Adapter, batch: tuple[int, ...]) -> bytes:
+        return await asyncio.to_thread(with_weights, message, *await self._tensors(adapter), batch)
 
-            def done(task: "asyncio.Task[bytes]") -> None:
+    async def _tensors(self, adapter: Adapter) -> tuple[Array, Array]:
+        """Kept briefly, since other servers soon need them."""
+        if (task := _converted.get(key := adapter.key)) is None:
+            self._catalogue.hold(adapter)
+            task = _converted[key] = asyncio.create_task(self._catalogue.triton_tensors(adapter))
+
+            def done(task: "asyncio.Task[tuple[Array, Array]]") -> None:
                 self._catalogue.release(adapter)
                 failed = task.cancelled() or task.exception()
-                task.get_loop().call_later(0 if failed else _KEEP_S, _encoded.pop, key, None)
+                task.get_loop().call_later(0 if failed else _KEEP_S, _converted.pop, key, None)
 
             task.add_done_callback(done)
-            if len(_encoded) > _MOST_KEPT:
-                del _encoded[next(iter(_encoded))]
+            if len(_converted) > _MOST_KEPT:
+                del _converted[next(iter(_converted))]
         return await asyncio.shield(task)
 
-    async def _convert(self, adapter: Adapter, batch: tuple[int, ...]) -> bytes:
-        return await asyncio.to_thread(_encode, *await self._catalogue.triton_tensors(adapter), batch)
 
+def with_weights(message: bytes, weights: Array, config: Array, batch: tuple[int, ...]) -> bytes:
+    """Appends them to a request, as protobuf merges messages.
 
-def _encode(weights: Array, config: Array, batch: tuple[int, ...]) -> bytes:
-    request = pb.ModelInferRequest()
-    for name, values in (("lora_weights", weights), ("lora_config", config.astype("int32"))):
-        datatype = next(datatype for datatype, dtype in DTYPES.items() if dtype == values.dtype)
-        shape = batch + values.shape
-        add_input(request, name, datatype, shape, np.broadcast_to(values, shape).tobytes())
-    return bytes(request.SerializeToString())
+    Protobuf would copy the weights twice with the interpreter locked, and stall every stream. NumPy unlocks it.
+    """
+    rows, more = math.prod(batch), pb.ModelInferRequest()
+    add_input(more, "lora_config", "INT32", batch + config.shape, config.astype("int32").tobytes() * rows)
+    datatype = next(datatype for datatype, dtype in DTYPES.items() if dtype == weights.dtype)
+    more.inputs.add(name="lora_weights", datatype=datatype, shape=batch + weights.shape)
+    size = rows * weights.nbytes
+    length = UInt64Value(value=size).SerializeToString()[1:]
+    head = message + more.SerializeToString() + _RAW_INPUT_TAG + length
+    if len(head) + size > MOST_MESSAGE_BYTES:
+        raise invalid(f"with the adapter's weights in each of {rows} rows, the request is over 2 GiB; send fewer rows")
+    whole = io.BytesIO(bytes(len(head) + size))  # the one way to fill a `bytes` in place
+    whole.write(head)
+    np.frombuffer(whole.getbuffer(), "uint8", offset=len(head)).reshape(rows, -1)[:] = weights.ravel().view("uint8")
+    return whole.getvalue()
