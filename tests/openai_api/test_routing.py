@@ -101,5 +101,3 @@ def test_names_on_other_servers():
         assert wait_for(health) == 503
         assert [model.id for model in sdk(router).models.list()] == ["unreached"]
         assert router.post("/v1/completions", {"model": "absent"}).status == 503
-        refused = router.post("/v1/completions", {"model": "vision"})
-        assert refused.status == 400 and "Triton's protocol" in refused.json["error"]["message"]

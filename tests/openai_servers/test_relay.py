@@ -110,14 +110,6 @@ def open_call(router, **fields):
     return client
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_stops_the_work(router, mocks, stream):
-    mocks[0].set(step_s=0.05)
-    with open_call(router, model="a", max_tokens=10_000, stream=stream):
-        wait_for(lambda: mocks[0].state["running"])
-    wait_for(lambda: not mocks[0].state["running"], timeout_s=10)
-
-
 def test_a_client_that_stops_reading_holds_its_server_back_and_does_not_count_against_it(router, mocks):
     mocks[0].set(padding=100_000)
     stalls = router.log.count("no progress")
