@@ -81,8 +81,8 @@ class Roster:
     async def _renew_worn(self) -> None:
         try:
             while worn := [w for w in self._pool.workers.values() if w.worn and "leaving" not in w.holds]:
-                # Settings that one worker could not start with must not take the others down too.
-                if any(w.state == "failed" for w in self._pool.workers.values()):
+                # A worker that is down may be failing on the new settings, which must not take the others too.
+                if any(w.load is None and "leaving" not in w.holds for w in self._pool.workers.values()):
                     worn = [w for w in worn if w.process and not w.process.stale]
                 if not worn:
                     break

@@ -44,6 +44,7 @@ class Member:
         self.process = ProcessState(worker=plan.id)
         self._run_folder = run_folder
         self._publish = publish
+        self._launched_with = self._launch_settings()
         self._tree: Tree | None = None
         self._lines: deque[str] = deque(maxlen=15)
         self._errors: deque[str] = deque(maxlen=5)
@@ -68,9 +69,9 @@ class Member:
 
     def follow(self, model: ModelPlan, plan: WorkerPlan) -> None:
         """Take a reload's settings. The router has a stale process replaced when its turn comes."""
-        self.process.stale |= _launch_settings(self.model, self.plan) != _launch_settings(model, plan)
         self.model, self.plan = model, plan
-        if self.process.state == "failed":
+        self.process.stale = self._launched_with != self._launch_settings()
+        if self.process.state == "failed" or (self.process.state == "backoff" and self.process.stale):
             self.replace()
         self._publish()
 
@@ -93,7 +94,8 @@ class Member:
                 hopeless = failed_starts >= (FAILED_STARTS_AFTER_SERVING if self._has_served else FAILED_STARTS)
                 served_s = time.monotonic() - (self._ready_s or time.monotonic())
                 await self._pause(ending, None if hopeless else backoff.after(served_s))
-                failed_starts = 0 if hopeless else failed_starts
+                if self._asked.is_set():
+                    backoff, failed_starts = Backoff(), 0
             self.process.restarts += 1
 
     async def _run_once(self) -> str:
@@ -102,11 +104,13 @@ class Member:
         self._lines.clear()
         self._errors.clear()
         self._ready_s = self._fault = None
+        self._has_served &= not process.stale
+        self._launched_with, process.stale = self._launch_settings(), False
         start = next(_starts)
         command, address = worker_command(self.model, self.plan, self._run_folder, start)
         ranks = await asyncio.start_unix_server(self._read_rank, self._run_folder / f"{start}.log")
         self._tree = await Tree.start(command, self._run_folder, self._on_line)
-        process.state, process.pid, process.address, process.stale = "starting", self._tree.pid, address, False
+        process.state, process.pid, process.address = "starting", self._tree.pid, address
         log.info("%s is starting (pid %s)", self.plan.id, process.pid)
         self._publish()
         if self._asked.is_set():
@@ -119,6 +123,10 @@ class Member:
         for path in self._run_folder.glob(f"{start}.*"):
             path.unlink()
         return ending
+
+    def _launch_settings(self) -> object:
+        settings = self.model.settings
+        return self.plan, settings.env, settings.python, settings.mpirun
 
     def _check_started(self, limit_s: float) -> None:
         if self._ready_s is None:
@@ -155,7 +163,3 @@ class Member:
         if re.search(r"(^error|Error|Exception): ", line):
             self._errors.append(line[:500])
         log.info("%s", line, extra={"worker": self.plan.id, "rank": rank})
-
-
-def _launch_settings(model: ModelPlan, plan: WorkerPlan) -> object:
-    return plan, model.settings.env, model.settings.python, model.settings.mpirun

@@ -1,0 +1,32 @@
+"""One reload after another, as an operator makes them."""
+
+import json
+
+import pytest
+
+from tests.support.router import COMMAND, FAST, http, serving, sim, wait_for
+
+
+def reload(router, models, **settings):
+    """Not through the command, which takes long enough to start that it would hide a race."""
+    router.write_config({"models": models, **settings})
+    token = json.loads(next((router.folder / "state").glob("*/admin-*")).read_text())["token"]
+    return http(f"{router.metrics_url}/admin/reload", {}, {"authorization": f"Bearer {token}"})
+
+
+@pytest.fixture(scope="module")
+def router(tiny_model):
+    with serving({"tiny": sim(tiny_model)}) as router:
+        yield router
+
+
+def test_settings_that_cannot_start_never_reach_the_last_worker(router, tiny_model):
+    survivor, bad = router.worker("tiny-1")["pid"], {"tiny": sim(tiny_model, engine_args=FAST | {"sped": 2})}
+    for _ in range(2):  # the second reload tries the failed worker again
+        before = router.worker("tiny-0")["restarts"]
+        assert reload(router, bad).status == 200
+        wait_for(lambda before=before: (w := router.worker("tiny-0"))["state"] == "failed" and w["restarts"] > before)
+        assert router.worker("tiny-1")["pid"] == survivor and router.text()
+    assert reload(router, {"tiny": sim(tiny_model)}).status == 200
+    router.wait_ready()
+    assert router.worker("tiny-1")["pid"] == survivor  # it never had other settings
