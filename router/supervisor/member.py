@@ -53,6 +53,10 @@ class Member:
         self._fault: str | None = None
         self._asked = asyncio.Event()  # to be replaced, or to go
 
+    @property
+    def ending(self) -> bool:
+        return self._asked.is_set()
+
     def ready(self, address: str) -> None:
         if address == self.process.address and self._ready_s is None:
             self._ready_s, self._has_served = time.monotonic(), True

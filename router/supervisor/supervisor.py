@@ -169,6 +169,7 @@ class Supervisor:
         async with self._reloading:
             try:
                 plan = await asyncio.to_thread(lambda: plan_reload(self._read_config(), self.plan))
+                await self._make_way(plan)
                 if (self._answer and not self._answer.done()) or not self._link or self._link.closed.is_set():
                     raise SetupError("the router is still starting")
                 self._answer = asyncio.get_running_loop().create_future()
@@ -183,6 +184,14 @@ class Supervisor:
                 log.error("the new config was refused, and the old one stays: %s", error)
             if asked_by:
                 asked_by.send(Reloaded(error))
+
+    async def _make_way(self, plan: Plan) -> None:
+        """A worker's name is free again only when its last process has ended."""
+        names = {worker.id for model in plan.models for worker in model.workers}
+        leaving = [member for member in self._lives if member.process.leaving and member.plan.id in names]
+        if draining := [member.plan.id for member in leaving if not member.ending]:
+            raise SetupError(f"{draining[0]} is still draining after the last reload; reload again when it ends")
+        await asyncio.gather(*(self._lives[member] for member in leaving))
 
     def _enrol(self) -> None:
         """Follow the plan. A member that has left it goes when the router has drained it."""

@@ -30,3 +30,15 @@ def test_settings_that_cannot_start_never_reach_the_last_worker(router, tiny_mod
     assert reload(router, {"tiny": sim(tiny_model)}).status == 200
     router.wait_ready()
     assert router.worker("tiny-1")["pid"] == survivor  # it never had other settings
+
+
+def test_a_worker_can_be_added_while_its_namesake_is_still_ending(tiny_model, tmp_path):
+    python = tmp_path / "python"  # slow to end, as a real engine is
+    python.write_text(f'#!/bin/sh\ntrap "" TERM\nexec {COMMAND[0]} "$@"\n')
+    python.chmod(0o755)
+    with serving({"tiny": sim(tiny_model, python=str(python))}) as router:
+        old = router.worker("tiny-1")["pid"]
+        assert reload(router, {"tiny": sim(tiny_model, 1, python=str(python))}).status == 200
+        wait_for(lambda: len(router.workers) == 1)
+        assert reload(router, {"tiny": sim(tiny_model, 2, python=str(python))}).status == 200
+        wait_for(lambda: (new := router.worker("tiny-1"))["state"] == "ready" and new["pid"] != old)
