@@ -211,6 +211,7 @@ class Supervisor:
         await asyncio.gather(*(self._lives[old] for old in leaving if gpus.intersection(old.plan.gpus)))
         await member.run()
         del self.members[member.plan.id], self._lives[member]
+        self._drained.workers = [name for name in self._drained.workers if name != member.plan.id]
 
     def _publish(self, name: str) -> None:
         self._send(Changed(self.members[name].process))

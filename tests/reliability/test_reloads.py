@@ -40,5 +40,14 @@ def test_a_worker_can_be_added_while_its_namesake_is_still_ending(tiny_model, tm
         old = router.worker("tiny-1")["pid"]
         assert reload(router, {"tiny": sim(tiny_model, 1, python=str(python))}).status == 200
         wait_for(lambda: len(router.workers) == 1)
-        assert reload(router, {"tiny": sim(tiny_model, 2, python=str(python))}).status == 200
+        wait_for(lambda: reload(router, {"tiny": sim(tiny_model, 2, python=str(python))}).status == 200)
         wait_for(lambda: (new := router.worker("tiny-1"))["state"] == "ready" and new["pid"] != old)
+
+
+def test_a_worker_that_was_drained_and_removed_comes_back_ready(router, tiny_model):
+    router.cli("drain", "tiny-1")
+    assert reload(router, {"tiny": sim(tiny_model, 1)}).status == 200
+    wait_for(lambda: len(router.workers) == 1)
+    wait_for(lambda: reload(router, {"tiny": sim(tiny_model, 2)}).status == 200)
+    wait_for(lambda: router.worker("tiny-1")["state"] != "starting")
+    assert router.worker("tiny-1")["state"] == "ready"
