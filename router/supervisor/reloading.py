@@ -16,6 +16,8 @@ def plan_reload(config: Config, running: Plan) -> Plan:
     for section in ("listen", "tls", "log"):
         if getattr(config, section) != getattr(running.config, section):
             raise SetupError(f"`{section}` cannot change while serving; stop the router and start it again")
+    if running.config.keys and not config.keys:
+        raise SetupError("removing the last key would let everyone in. Put another in its place, or restart the router")
     for name in config.models.keys() & running.config.models.keys():
         old, new = running.config.models[name], config.models[name]
         for key in _FIXED + (() if old.model else _FIXED_FOR_SERVERS):

@@ -51,3 +51,11 @@ def test_a_worker_that_was_drained_and_removed_comes_back_ready(router, tiny_mod
     wait_for(lambda: reload(router, {"tiny": sim(tiny_model, 2)}).status == 200)
     wait_for(lambda: router.worker("tiny-1")["state"] != "starting")
     assert router.worker("tiny-1")["state"] == "ready"
+
+
+def test_revoking_the_last_key_does_not_let_everyone_in(tiny_model):
+    models = {"tiny": sim(tiny_model, 1)}
+    with serving(models, keys=[{"key": "the-only-key", "tenant": "a"}]) as router:
+        refusal = reload(router, models, keys=[])
+        assert refusal.status == 400 and "last key" in refusal.json["error"]
+        assert router.generate().status == 401
