@@ -11,6 +11,7 @@ import msgspec
 from router.config.load import load_config, parse_config
 from router.config.repository import read_repository
 from router.config.schema import Config
+from router.errors import SetupError
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def read_config(options: dict[str, Any]) -> Config:
         data["log"] = data.get("log", {}) | {"format": given["log_format"]}
     if for_a_model := [key for key in (*_MODEL, "adapter_dir", "name") if key in given]:
         if len(data["models"]) > 1 and ("config" in given or "name" in given):
-            raise click.UsageError(f"--{for_a_model[0].replace('_', '-')} is for one model, and there are several")
+            raise SetupError(f"--{for_a_model[0].replace('_', '-')} is for one model, and there are several")
         data["models"] = {given.get("name", name): _overridden(model, given) for name, model in data["models"].items()}
     return parse_config(data)
 

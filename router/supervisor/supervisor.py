@@ -179,9 +179,9 @@ class Supervisor:
                 self.plan, error = plan, None
                 self._enrol()
                 log.info("reloaded the config")
-            except SetupError as refused:
-                error = str(refused)
-                log.error("the new config was refused, and the old one stays: %s", error)
+            except Exception as refused:  # whoever asked waits for an answer
+                error, unforeseen = str(refused), not isinstance(refused, SetupError)
+                log.error("the new config was refused, and the old one stays: %s", error, exc_info=unforeseen)
             if asked_by:
                 asked_by.send(Reloaded(error))
 

@@ -59,3 +59,10 @@ def test_revoking_the_last_key_does_not_let_everyone_in(tiny_model):
         refusal = reload(router, models, keys=[])
         assert refusal.status == 400 and "last key" in refusal.json["error"]
         assert router.generate().status == 401
+
+
+def test_a_config_that_the_options_do_not_fit_is_refused(tiny_model, tmp_path):
+    (tmp_path / "c.yaml").write_text(json.dumps({"models": {"a": sim(tiny_model)}}))
+    with serving(arguments=["--config", tmp_path / "c.yaml", "--replicas", 1]) as router:
+        (tmp_path / "c.yaml").write_text(json.dumps({"models": {"a": sim(tiny_model), "b": sim(tiny_model)}}))
+        assert "--replicas is for one model" in router.cli("reload", check=False).stderr
