@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from router.control import ProcessState
+from router.errors import SetupError
 from router.plan import ModelPlan, WorkerPlan
 from router.supervisor.launch import worker_command
 from router.supervisor.tree import Tree, read_lines
@@ -88,7 +89,10 @@ class Member:
     async def run(self) -> None:
         backoff, failed_starts = Backoff(), 0
         while not self.process.leaving:
-            ending = await self._run_once()
+            try:
+                ending = await self._run_once()
+            except (OSError, SetupError) as error:  # a full disk, say, or no memory for a new process
+                ending = f"could not be started ({error})"
             if self.process.leaving:
                 return
             if self._asked.is_set() and self._fault is None:
@@ -112,17 +116,16 @@ class Member:
         self._launched_with, process.stale = self._launch_settings(), False
         start = next(_starts)
         command, address = worker_command(self.model, self.plan, self._run_folder, start)
-        ranks = await asyncio.start_unix_server(self._read_rank, self._run_folder / f"{start}.log")
-        self._tree = await Tree.start(command, self._run_folder, self._on_line)
-        process.state, process.pid, process.address = "starting", self._tree.pid, address
-        log.info("%s is starting (pid %s)", self.plan.id, process.pid)
-        self._publish()
-        if self._asked.is_set():
-            self._tree.stop()
-        timer = asyncio.get_running_loop().call_later(limit_s, self._check_started, limit_s)
-        ending = await self._tree.wait()
-        timer.cancel()
-        ranks.close()
+        with closing(await asyncio.start_unix_server(self._read_rank, self._run_folder / f"{start}.log")):
+            self._tree = await Tree.start(command, self._run_folder, self._on_line)
+            process.state, process.pid, process.address = "starting", self._tree.pid, address
+            log.info("%s is starting (pid %s)", self.plan.id, process.pid)
+            self._publish()
+            if self._asked.is_set():
+                self._tree.stop()
+            timer = asyncio.get_running_loop().call_later(limit_s, self._check_started, limit_s)
+            ending = await self._tree.wait()
+            timer.cancel()
         self._tree = process.pid = process.address = None
         for path in self._run_folder.glob(f"{start}.*"):
             path.unlink()

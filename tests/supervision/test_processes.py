@@ -134,3 +134,14 @@ def test_several_models_share_the_endpoint_and_each_has_its_readiness(tiny_model
         ]
         assert router.generate(model="b").status == 503
         assert router.worker("b-0")["state"] == "failed" and "sped" in router.worker("b-0")["error"]
+
+
+def test_a_start_that_the_system_refuses_is_tried_again(router):
+    run_folder = Path(psutil.Process(pid := router.worker("tiny-1")["pid"]).cmdline()[-1]).parent
+    away = run_folder.rename(run_folder.with_suffix(".away"))
+    try:
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: "could not be started" in (router.worker("tiny-1")["error"] or ""))
+    finally:
+        away.rename(run_folder)
+    router.wait_ready()
