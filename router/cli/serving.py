@@ -1,13 +1,14 @@
 """What `serve` and `check` do."""
 
 import asyncio
+import fcntl
 import json
 import logging
 import os
 import secrets
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ from router.supervisor.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
+_LONGEST_FOLDER_BYTES = 92  # a socket's whole path must fit in 104
+
 
 def check(options: dict[str, Any]) -> None:
     _plan(_read(options), Console())
@@ -45,8 +48,8 @@ def serve(options: dict[str, Any]) -> None:
         supervisor = Supervisor(plan, partial(read_config, options), run_folder, token)
         await supervisor.run(lambda: _announce(supervisor, console))
 
-    with tempfile.TemporaryDirectory(prefix="trtllm-router-") as run_folder, _published(config, token):
-        asyncio.run(supervise(Path(run_folder)))
+    with _run_folder() as run_folder, _published(config, token):
+        asyncio.run(supervise(run_folder))
 
 
 def _read(options: dict[str, Any]) -> Config:
@@ -64,6 +67,20 @@ def _plan(config: Config, console: Console) -> Plan:
     check_launchers(plan)
     show_plan(plan, console)
     return plan
+
+
+@contextmanager
+def _run_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="trtllm-router-") as folder:
+        if len(os.fsencode(folder)) > _LONGEST_FOLDER_BYTES:
+            raise SetupError(f"{folder} is too long a path for a Unix socket; set TMPDIR to a shorter one")
+        lock = os.open(folder, os.O_RDONLY)
+        try:
+            with suppress(OSError):  # not every file system has locks
+                fcntl.flock(lock, fcntl.LOCK_SH)  # or systemd-tmpfiles clears it out after ten days
+            yield Path(folder)
+        finally:
+            os.close(lock)
 
 
 @contextmanager

@@ -145,3 +145,15 @@ def test_a_start_that_the_system_refuses_is_tried_again(router):
     finally:
         away.rename(run_folder)
     router.wait_ready()
+
+
+def test_the_run_folder_is_locked_against_cleaners_of_old_files(router):
+    run_folder = Path(psutil.Process(router.workers[0]["pid"]).cmdline()[-1]).parent
+    assert subprocess.run(["flock", "--nonblock", run_folder, "true"]).returncode == 1
+
+
+def test_a_temporary_folder_too_long_for_a_socket_is_an_error(tiny_model, tmp_path):
+    (long := tmp_path / ("x" * 100)).mkdir()
+    with serving({"tiny": sim(tiny_model)}, env={"TMPDIR": str(long)}, wait=False) as router:
+        assert router.process.wait(60) == 1
+        assert "set TMPDIR" in router.log and "Traceback" not in router.log
