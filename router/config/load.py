@@ -11,14 +11,16 @@ from router.config.rules import Mistake, Place, check_rules
 from router.config.schema import Config, Model
 from router.errors import SetupError, quote, suggest
 
+_TEXT = "tag:yaml.org,2002:str"
 _KINDS = {"int": "a whole number", "float": "a number", "str": "text", "bool": "true or false"}
 _KINDS |= {"array": "a list", "object": "a mapping of keys to values", "null": "nothing"}
 
 
 def load_config(path: Path) -> Config:
     try:
-        text = path.read_bytes()
-        tree, data = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+        tree = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        _keep_as_typed(tree, ())
+        data = tree and yaml.SafeLoader("").construct_document(tree)
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
@@ -26,7 +28,7 @@ def load_config(path: Path) -> Config:
         began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
         fix = "Indent with spaces, close every bracket and quote, and quote text that holds ': ' or begins with '{'"
         raise SetupError(f"{path}:{line}: this is not valid YAML: {error.problem}{began}. {fix}") from error
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise SetupError(f"{path}: this is not valid YAML in UTF-8: {str(error).splitlines()[0]}") from error
     if tree is None:
         raise SetupError(f"{path} is empty; it needs `models`, as in configs/minimal.yaml")
@@ -44,20 +46,22 @@ def parse_config(data: Any) -> Config:
     """Raises Mistake, a SetupError that knows its place."""
     if isinstance(data, dict) and isinstance(models := data.get("models"), dict):
         # One at a time, because msgspec leaves a mapping's keys out of its messages.
-        models = {
-            str(name): _convert(_env_as_text(model), Model, ("models", str(name))) for name, model in models.items()
-        }
+        models = {str(name): _convert(model, Model, ("models", str(name))) for name, model in models.items()}
         data = {key: value for key, value in data.items() if value is not None} | {"models": models}
     config: Config = _convert(data, Config, ())
     check_rules(config)
     return config
 
 
-def _env_as_text(model: Any) -> Any:
-    """People write `OMP_NUM_THREADS: 4`."""
-    if isinstance(model, dict) and isinstance(env := model.get("env"), dict):
-        return model | {"env": {name: str(value) if type(value) is int else value for name, value in env.items()}}
-    return model
+def _keep_as_typed(node: yaml.Node | None, place: Place) -> None:
+    """A variable is text, where YAML would make 8 of `010` and True of `on`; and so is a key."""
+    if isinstance(node, yaml.MappingNode) and len(place) < 4 and place[2:] != ("engine_args",):
+        for index, (key, value) in enumerate(node.value):
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                key.tag = _TEXT
+                if place[2:] == ("env",) and isinstance(value, yaml.ScalarNode):
+                    node.value[index] = key, yaml.ScalarNode(_TEXT, value.value)
+                _keep_as_typed(value, (*place, key.value))
 
 
 def _convert(data: Any, kind: type, place: Place) -> Any:

@@ -53,6 +53,8 @@ def test_each_example_loads_however_it_was_saved(path, tmp_path):
         ("models:\n  a: {engine: triton, urls: ['http://h:1']}\n", "is not an address such as 127.0.0.1:8001"),
         ("models:\n  a: {engine: openai, command: serve}\n", "it must hold {port}"),
         ("model: m\n", "c.yaml:1: model: unknown key; did you mean 'models'?"),
+        (MODEL + "    on: 1\n", "c.yaml:4: models.a.on: unknown key"),
+        pytest.param("a: " + "[" * 600, "not valid YAML", id="deep"),
         ("- a\n", "c.yaml:1: expected a mapping"),
         ("a: &a [*a]\n", "holds itself"),
         ("# nothing\n", "c.yaml is empty"),
@@ -108,3 +110,8 @@ def test_help_imports_nothing_heavy():
     assert not {"numpy", "grpc", "aiohttp", "rich", "matplotlib"} & {
         line.split("|")[-1].strip() for line in done.stderr.splitlines()
     }
+
+
+def test_a_variable_reaches_the_worker_as_it_was_typed(tmp_path):
+    config = load(tmp_path, MODEL + "    env: {MASK: 010, DEBUG: on, SHARE: 0.50, AT: 12:30}\n")
+    assert config.models["a"].env == {"MASK": "010", "DEBUG": "on", "SHARE": "0.50", "AT": "12:30"}
