@@ -100,6 +100,8 @@ def _section(kind: Any) -> Any:
 def _index_lines(node: yaml.Node, place: Place, lines: dict[Place, int]) -> None:
     if len(place) > 20:
         raise Mistake(place[:3], "it is nested too deeply, or holds itself")
+    if place[:1] == ("keys",) and place[2:] in ((), ("models",), ("adapters",)) and node.value == "":
+        raise Mistake(place, "it is empty, which would restrict nothing; fill it in, or remove the line")
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             inner = (*place, str(key.value))

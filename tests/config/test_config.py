@@ -55,6 +55,8 @@ def test_each_example_loads_however_it_was_saved(path, tmp_path):
         ("model: m\n", "c.yaml:1: model: unknown key; did you mean 'models'?"),
         (MODEL + "    on: 1\n", "c.yaml:4: models.a.on: unknown key"),
         pytest.param("a: " + "[" * 600, "not valid YAML", id="deep"),
+        (MODEL + "keys:\n#  - key: revoked\n", "c.yaml:4: keys: it is empty"),
+        (MODEL + "keys:\n- key: abcdefghi\n  tenant: t\n  models:\n", "c.yaml:7: keys.0.models: it is empty"),
         ("- a\n", "c.yaml:1: expected a mapping"),
         ("a: &a [*a]\n", "holds itself"),
         ("# nothing\n", "c.yaml is empty"),
