@@ -1,5 +1,6 @@
 """Reads a config file, and says where in it a mistake is."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any, get_args
@@ -35,7 +36,7 @@ def load_config(path: Path) -> Config:
     lines: dict[Place, int] = {(): 1}
     try:
         _index_lines(tree, (), lines)
-        return _with_paths_from(path.resolve().parent, parse_config(data))
+        return _with_paths_from(path.absolute().parent, parse_config(data))
     except Mistake as mistake:
         place = mistake.place
         line = next(lines[place[:size]] for size in range(len(place), -1, -1) if place[:size] in lines)
@@ -121,8 +122,8 @@ def _with_paths_from(folder: Path, config: Config) -> Config:
     def settle(section: object, *keys: str, may_be_a_name: bool = False) -> None:
         for key in keys:
             if value := getattr(section, key, None):
-                path = Path(value).expanduser()
-                if (folder / path).exists() or not (may_be_a_name or path.exists()):
+                path = os.path.expanduser(value)
+                if os.path.exists(folder / path) or not (may_be_a_name or os.path.exists(path)):
                     setattr(section, key, str(folder / path))
 
     settle(config.tls, "cert", "key", "client_ca")

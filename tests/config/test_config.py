@@ -117,3 +117,11 @@ def test_help_imports_nothing_heavy():
 def test_a_variable_reaches_the_worker_as_it_was_typed(tmp_path):
     config = load(tmp_path, MODEL + "    env: {MASK: 010, DEBUG: on, SHARE: 0.50, AT: 12:30}\n")
     assert config.models["a"].env == {"MASK": "010", "DEBUG": "on", "SHARE": "0.50", "AT": "12:30"}
+
+
+def test_relative_paths_start_at_a_link_and_not_at_its_target(tmp_path):
+    """Kubernetes points the link at a new folder with each change to a ConfigMap."""
+    (tmp_path / "version").mkdir()
+    (tmp_path / "version" / "c.yaml").write_text(MODEL + "    tokenizer: ~no-such-user/t\n    adapters: {dir: loras}\n")
+    (tmp_path / "c.yaml").symlink_to("version/c.yaml")
+    assert load_config(tmp_path / "c.yaml").models["a"].adapters.dir == str(tmp_path / "loras")
