@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from router.errors import Code, RequestError
-from router.request import Receiver, Request, slot_key
+from router.request import Generation, Receiver, Request, slot_key
 from router.scheduling.residency import Tier
 from router.scheduling.ticket import Ticket
 
@@ -117,20 +117,25 @@ class Flight:
             self.refuse(RequestError(Code.CANCELLED, "the client cancelled the request"))
 
     def lost(self, reason: str, suspect: bool = True) -> None:
-        self._strikes = 0 if self._progressed else self._strikes
-        self._strikes += suspect and not self._progressed
-        if obstacle := self._obstacle_to_retry():
+        body = self.request.body
+        can_go_on = not self.ticket.pinned and body.rewind()
+        # One that starts again would come to the same point, so its tokens do not clear it.
+        starts_again = isinstance(body, Generation) and not body.made
+        self._strikes = 0 if self._progressed and not starts_again else self._strikes + suspect
+        if obstacle := self._obstacle_to_retry(can_go_on):
             message = f"worker {self.workers[-1]} failed ({reason}), and the request was not retried: {obstacle}"
             return self.finish(RequestError(Code.UNAVAILABLE, message))
         self._release(completed=False)
+        if starts_again:
+            self.ticket.made = 0
         self._timer = asyncio.get_running_loop().call_later(_SUSPECT_PAUSE_S * self._strikes, self.pool.retry, self)
 
-    def _obstacle_to_retry(self) -> str | None:
+    def _obstacle_to_retry(self, can_go_on: bool) -> str | None:
         if self.ticket.pinned:
             return "no other worker may serve it"
         if self._strikes >= min(3, max(2, len(self.pool.workers) - 1)) or len(self.workers) >= MOST_ATTEMPTS:
             return f"{len(self.workers)} workers have failed with it, so it may be the cause"
-        if not self.request.body.rewind():
+        if not can_go_on:
             return "it had begun, and cannot be continued exactly"
         return None if self.pool.retries.spend() else "too many requests are being retried"
 
