@@ -45,7 +45,8 @@ def test_a_drained_worker_gets_nothing_even_from_a_new_router(router):
     with under_load(router):
         router.cli("drain", "tiny-0")
         drained = router.worker("tiny-0")
-        wait_for(lambda served=router.worker("tiny-1")["served"]: router.worker("tiny-1")["served"] > served + 8)
+        served = router.worker("tiny-1")["served"]
+        wait_for(lambda: router.worker("tiny-1")["served"] > served + 8)
         assert (drained["state"], drained["in_flight"], router.worker("tiny-0")["served"]) == (
             "draining",
             0,

@@ -104,5 +104,6 @@ def test_a_request_that_breaks_workers_is_failed_before_it_breaks_them_all(tiny_
         poison = pool.submit(router.post, "/v2/models/tiny/generate", {"input_ids": [777], "request_output_len": 5})
         assert poison.result().status in (500, 503)
         assert router.text()
+        wait_for(lambda: any(worker["restarts"] for worker in router.workers))  # it takes a trial to tell
         router.wait_ready()
-        assert 1 <= sum(worker["restarts"] for worker in router.workers) <= 2
+        assert sum(worker["restarts"] for worker in router.workers) <= 2
