@@ -133,7 +133,7 @@ class Member:
 
     def _launch_settings(self) -> object:
         settings = self.model.settings
-        return self.plan, settings.env, settings.python, settings.mpirun
+        return self.plan, settings.env, settings.python, settings.mpirun, settings.stall_s, settings.prefill_stall_s
 
     def _check_started(self, limit_s: float) -> None:
         if self._ready_s is None:

@@ -9,7 +9,7 @@ from router.supervisor.planning import make_plan
 # Old and new workers share a queue while they change over, so they must agree on these.
 _FIXED = ("engine", "model", "tokenizer", "trust_remote_code", "adapters", "tensor_parallel", "pipeline_parallel")
 # An existing server is not replaced, so nothing would make these take effect.
-_FIXED_FOR_SERVERS = ("max_batch_size", "kv_cache_tokens", "server", "api_key")
+_FIXED_FOR_SERVERS = ("max_batch_size", "kv_cache_tokens", "server", "api_key", "stall_s", "prefill_stall_s")
 
 
 def plan_reload(config: Config, running: Plan) -> Plan:

@@ -1,6 +1,8 @@
 """One reload after another, as an operator makes them."""
 
 import json
+import os
+import signal
 
 import pytest
 
@@ -66,3 +68,11 @@ def test_a_config_that_the_options_do_not_fit_is_refused(tiny_model, tmp_path):
     with serving(arguments=["--config", tmp_path / "c.yaml", "--replicas", 1]) as router:
         (tmp_path / "c.yaml").write_text(json.dumps({"models": {"a": sim(tiny_model), "b": sim(tiny_model)}}))
         assert "--replicas is for one model" in router.cli("reload", check=False).stderr
+
+
+def test_a_new_stall_limit_takes_effect(router, tiny_model):
+    old = {worker["pid"] for worker in router.workers}
+    assert reload(router, {"tiny": sim(tiny_model, stall_s=1.5)}).status == 200
+    wait_for(lambda: all(worker["state"] == "ready" and worker["pid"] not in old for worker in router.workers))
+    os.kill(router.workers[0]["pid"], signal.SIGSTOP)
+    wait_for(lambda: "silent for 1.5 s" in router.log)
