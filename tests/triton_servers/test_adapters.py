@@ -144,3 +144,13 @@ def test_weights_are_attached_to_every_row_with_one_copy(batch):
 def test_a_batch_too_large_for_a_message_is_refused_before_it_is_built():
     with pytest.raises(RequestError, match="1024 rows"):
         with_weights(b"", np.zeros((1, 1 << 20), "f2"), np.array([[1, 0, 2]]), (1024,))
+
+
+def test_an_adapter_named_in_a_parameter_never_gets_the_base_model(keyed):
+    """`generate` makes a parameter of any field that is no input of the model."""
+
+    def ask(name):
+        return keyed.post("/v2/models/echo/generate", {"data": [1], "lora_name": name}, dict(A))
+
+    assert [ask(name).status for name in ("poet", "secret", "task-of-the-servers")] == [400, 403, 200]
+    assert "as an input" in answer(keyed.grpc, A, parameters={"lora_name": "poet"})

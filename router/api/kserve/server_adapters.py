@@ -26,6 +26,7 @@ def batch_of(request: pb.ModelInferRequest, signature: Signature) -> tuple[int, 
 async def settle_adapter(inference: Inference, signature: Signature, renamed: dict[str, str]) -> Adapter | None:
     """Changes the request, and notes the client's id in `renamed`. An adapter without weights is the servers' own."""
     request, client, (pool, named) = inference.request, inference.client, inference.target
+    _check_parameter(inference)
     has_inputs = any(tensor.name in _RANKS for tensor in request.inputs)
     if named and named not in pool.catalogue:
         if not has_inputs:
@@ -56,6 +57,15 @@ async def settle_adapter(inference: Inference, signature: Signature, renamed: di
     if adapter and adapter.weights:
         renamed[str(adapter.weights.id)] = adapter.name if task_id is None else str(task_id)
     return adapter
+
+
+def _check_parameter(inference: Inference) -> None:
+    """A server may choose one of its own adapters by this parameter. One of ours it would ignore."""
+    parameters, pool = inference.request.parameters, inference.target.pool
+    if "lora_name" in parameters and (name := parameters["lora_name"].string_param):
+        inference.client.check(pool.name, name)
+        if name in pool.catalogue:
+            raise invalid(f"give adapter {quote(name)} as an input, to a model that has the input `lora_task_id`")
 
 
 def _theirs(name: str) -> Adapter:
