@@ -139,6 +139,7 @@ class Load:
         self._adapter_loads += self._lacks(ticket.adapter)
         self._prefixes.add(ticket.blocks)
         if ticket.adapter:
+            ticket.tier = self.adapters.tier(ticket.adapter)
             self.adapters.acquire(ticket.adapter)
             self._sharers.setdefault(ticket.adapter, {})[ticket] = None
             self._count_lone_slots()

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from router.scheduling.residency import Tier
+
 DEFAULT_PRIORITY = 5
 _TOPIC_BLOCKS = 16
 
@@ -28,6 +30,7 @@ class Ticket:
     made: int = 0  # tokens so far, on every worker; the caller adds to it as they come
     worker: str | None = None  # while it holds a lease
     costs_s: dict[str, float] | None = None  # what the workers that could have taken it would have cost
+    tier: Tier | None = None  # where its adapter was when it got its worker
     cached_tokens: int = 0  # of its prompt, that we expect its latest worker to have
 
     # The scheduler's own, set anew by each `submit`
