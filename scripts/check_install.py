@@ -18,7 +18,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PORTS = ("http-port", "grpc-port", "metrics-port")
 TESTS = ("tests/kserve", "tests/supervision", "tests/config", "tests/openai_api")
-TEST_TOOLS = ("hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "openai", "tritonclient[http]")
+TEST_TOOLS = ("hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "openai", "regex", "tritonclient[http]")
 
 # What TensorRT-LLM 1.2.1 requires that is, or limits, a dependency of ours. protobuf is held at its lowest,
 # as the Dockerfile does not raise it.
@@ -139,7 +139,9 @@ def main():
                 run(uv, "build", "--quiet", "--out-dir", "dist", "source")  # by way of the source distribution
                 check_install(step, next(Path("dist").resolve().glob("*.whl")).as_uri())
             elif step == "git":
-                check_install(step, f"git+{CHECKOUT.as_uri()}")
+                check_install(
+                    step, CHECKOUT.as_uri().replace("file://", "git+file://localhost", 1)
+                )  # old pip needs a host
             elif step == "oldest":
                 run_tests(uv, step, options.oldest, "--resolution=lowest-direct", "--only-binary=:all:")
             elif step == "newest":
