@@ -101,3 +101,10 @@ def test_names_on_other_servers():
         assert wait_for(health) == 503
         assert [model.id for model in sdk(router).models.list()] == ["unreached"]
         assert router.post("/v1/completions", {"model": "absent"}).status == 503
+
+
+def test_a_name_that_a_host_offers_in_both_protocols_is_not_ambiguous(router):
+    models = {"http": {"engine": "openai", "urls": [router.url]}, "grpc": {"engine": "triton", "urls": [router.grpc]}}
+    with serving(models) as front:
+        for name in ("tiny", "legal"):
+            assert front.post("/v1/completions", {"model": name, "prompt": "a", "max_tokens": 1}).worker == "http-0"

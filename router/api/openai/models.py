@@ -31,7 +31,7 @@ def find_model(client: Client, name: object) -> Target:
         return Target(pools[0], None)
     if not isinstance(name, str):
         raise invalid(f"'model' must be a string, not {quote(name)}")
-    if (target := client.find(name)) is None:
+    if (target := client.find(name, "openai")) is None:
         raise unknown_model(client, name)
     if target.pool.plan.engine == "triton":
         raise invalid(f"{quote(name)} runs on Triton servers, which are reached in Triton's protocol: use /v2/ or gRPC")
