@@ -25,6 +25,10 @@ _LENGTH = struct.Struct("<I")
 
 
 def pack(datatype: str, values: Sequence[Any]) -> bytes:
+    if DTYPES[datatype].kind in "iu" and len(values):
+        limits = np.iinfo(DTYPES[datatype])
+        if min(values) < limits.min or max(values) > limits.max:  # numpy 1, which TensorRT-LLM needs, would wrap it
+            raise OverflowError(f"a value is outside {limits.min} to {limits.max}")
     if datatype != "BYTES":
         with np.errstate(over="ignore"):
             return np.array(values, DTYPES[datatype]).tobytes()

@@ -14,7 +14,7 @@ from tests.hosts.load import CLIENTS
 from tests.hosts.network import MANIFESTS, Network, deployed_config, family
 from tests.support.router import sim, wait_for
 
-MODELS = ("triton", "openai")  # as each protocol's clients name it
+MODELS = ("llm", "llm")  # both protocols use the name that the hosts give it
 
 
 @pytest.fixture

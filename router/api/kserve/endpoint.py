@@ -40,7 +40,7 @@ class Endpoint:
         self._by_id: dict[tuple[str, str], dict[Call, None]] = {}  # ids need not be unique; the latest is last
 
     def model(self, client: Client, name: str) -> tuple[KServeModel, Target]:
-        if (target := client.find(name)) is None:
+        if (target := client.find(name, "triton")) is None:
             # Servers that have never answered may be the ones that have it.
             unheard = (p for p in client.service.pools.values() if p.plan.engine == "triton" and not p.ready)
             raise next((pool.unavailable() for pool in unheard), unknown_model(name))
@@ -49,13 +49,13 @@ class Endpoint:
         return kind(target.pool, client), target
 
     async def ready(self, client: Client, name: str, version: str) -> bool:
-        if client.service.closed or (target := client.find(name)) is None:
+        if client.service.closed or (target := client.find(name, "triton")) is None:
             return False
         kind = self._kinds.get(target.pool.plan.engine)
         return await kind(target.pool, client).ready(name, version) if kind else target.pool.ready
 
     async def statistics(self, client: Client, name: str, version: str) -> pb.ModelStatisticsResponse:
-        if name and client.find(name) is None:
+        if name and client.find(name, "triton") is None:
             raise invalid(f"requested model {quote(name)} is not available")
         models = [self.model(client, name)[0]] if name else self._models(client)
         return pb.ModelStatisticsResponse(
