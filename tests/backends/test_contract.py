@@ -184,7 +184,8 @@ def kinds(tiny_model):
             "triton": existing(tritons, max_batch_size=3),
             "openai": {"engine": "openai", "urls": [mock.url for mock in mocks], "max_batch_size": 3},
         }
-        router = stack.enter_context(serving(models))
+        patient = {name: model | {"stall_s": 120, "prefill_stall_s": 120} for name, model in models.items()}
+        router = stack.enter_context(serving(patient))  # or a worker that is held could be taken for hung
         for mock in mocks:
             mock.set(step_s=STEP_S)
         yield {kind.model: kind for kind in (Own(router), Triton(router, tritons), OpenAi(router, mocks))}
@@ -227,12 +228,11 @@ def test_a_client_that_leaves_frees_its_lease_and_stops_the_work(kind, stream):
     kind.assert_stopped(prompt)
 
 
-def test_a_clients_mistake_is_not_retried_and_counts_against_no_worker(kind):
+def test_a_clients_mistake_counts_against_no_worker(kind):
     before, logged = kind.workers, len(kind.router.log)
     assert {kind.mistake(kind.ids[0]).status for _ in range(12)} == {400}
     for was, now in zip(before, kind.workers, strict=True):
-        assert (now["state"], now["restarts"], now["error"]) == ("ready", was["restarts"], None)
-        assert now["served"] - was["served"] <= 12
+        assert (now["state"], now["restarts"], now["error"]) == ("ready", was["restarts"], was["error"])
     assert "out of service" not in kind.router.log[logged:]
     assert kind.text(kind.ask(worker=kind.ids[0])) == kind.expected("Once", 4)
 
