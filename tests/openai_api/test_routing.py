@@ -108,3 +108,4 @@ def test_a_name_that_a_host_offers_in_both_protocols_is_not_ambiguous(router):
     with serving(models) as front:
         for name in ("tiny", "legal"):
             assert front.post("/v1/completions", {"model": name, "prompt": "a", "max_tokens": 1}).worker == "http-0"
+            assert front.generate(model=name, max_tokens=1).worker == "grpc-0"
