@@ -71,7 +71,11 @@ class Admin:
 
     def _authorise(self, request: web.Request) -> None:
         # The Host header counts too, or a web page could read from us under a name that it points at loopback.
-        local = _is_loopback(self._service.config.listen.host) and _is_loopback(request.url.host or "")
+        try:
+            host = request.url.host or ""
+        except ValueError as error:
+            raise invalid(f"the Host header {quote(request.host)} is not a host and a port") from error
+        local = _is_loopback(self._service.config.listen.host) and _is_loopback(host)
         if local and request.method in ("GET", "HEAD"):
             return
         if not hmac.compare_digest(bearer(request.headers).encode(errors="replace"), self._token.encode()):

@@ -112,6 +112,7 @@ def test_changes_need_the_token_and_so_does_a_read_under_another_name(router):
     ):
         assert http(f"{router.metrics_url}/admin/{path}", b"{}", key("red"), method).status == 401
     assert http(f"{router.metrics_url}/admin/status", headers={"host": "attacker.example"}).status == 401
+    assert http(f"{router.metrics_url}/admin/status", headers={"host": "localhost:99999"}).status == 400
     assert http(f"{router.metrics_url}/admin/reload", b"", {"authorization": f"Bearer {token}"}).status == 200
     [file] = (router.folder / "state").glob("*/admin-*")
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
