@@ -14,6 +14,8 @@ from router.errors import RequestError
 from router.messages import Delta, Sampling
 from router.scheduling.ticket import DEFAULT_PRIORITY
 
+SALT_HEADER = "x-router-cache-salt"  # Triton's protocol has no field for it
+
 
 @dataclass(slots=True)
 class Caller:

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,10 +26,8 @@ _LENGTH = struct.Struct("<I")
 
 
 def pack(datatype: str, values: Sequence[Any]) -> bytes:
-    if DTYPES[datatype].kind in "iu" and len(values):
-        limits = np.iinfo(DTYPES[datatype])
-        if min(values) < limits.min or max(values) > limits.max:  # numpy 1, which TensorRT-LLM needs, would wrap it
-            raise OverflowError(f"a value is outside {limits.min} to {limits.max}")
+    if DTYPES[datatype].kind in "iu":  # numpy 1, which TensorRT-LLM needs, would wrap a value that does not fit
+        return array(DTYPES[datatype].char, values).tobytes()
     if datatype != "BYTES":
         with np.errstate(over="ignore"):
             return np.array(values, DTYPES[datatype]).tobytes()

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from router.config.schema import Config, Key
 from router.dispatch.service import Service, Target
 from router.errors import Code, RequestError, invalid, quote
-from router.request import Caller
+from router.request import SALT_HEADER, Caller
 from router.scheduling.ticket import DEFAULT_PRIORITY
 
 WORKER_HEADER = "x-router-worker"
@@ -95,6 +95,7 @@ class Client:
             deadline_s=time.monotonic() + timeout_s,
             worker=headers.get(WORKER_HEADER),
             traceparent=headers.get("traceparent"),
+            cache_salt=headers.get(SALT_HEADER, ""),
         )
 
 

@@ -209,6 +209,10 @@ class Pool:
         for flight in list(self._waiting):
             if self._has_worker(flight.ticket):
                 flight.stranded_s = None
+            elif flight.ended_s is None and flight.ticket.workers != flight.request.workers:
+                self.release(flight, completed=False)  # it was steered to servers that have since gone
+                flight.ticket.workers = flight.request.workers
+                self._enqueue(flight)
             elif flight.ended_s is None:
                 flight.stranded_s = flight.stranded_s or now
                 if flight.ticket.pinned or now - flight.stranded_s >= self.queue.no_worker_s:

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.files import write_adapter
-from tests.support.router import serving, sim, wait_for
+from tests.support.router import http, serving, sim, wait_for
 from tests.support.tritonserver import existing
 from tests.triton_servers.wire import FINAL, connect, echo, llm, output, request, run, stream, text, tokens, worker
 
@@ -166,3 +166,18 @@ def test_a_router_in_front_of_routers(tiny_model, tmp_path):
             assert [front.text() for _ in range(10)] == [base] * 10
             assert not any(message.error_message for message in opened.finish()["long"])
         wait_for(lambda: front.workers[0]["state"] != "ready")
+
+
+def test_tenants_share_no_prefix_behind_a_second_router(tiny_model):
+    keys = [{"key": f"key-of-{tenant}", "tenant": tenant} for tenant in "ab"]
+    with (
+        serving({"llama": sim(tiny_model, 1)}, wait=False) as host,
+        serving({"m": existing([host])}, keys=keys) as front,
+    ):
+
+        def cached_tokens(tenant):
+            front.text("Machine learning is " * 60, model="m", headers=dict(key(tenant)))
+            lines = http(f"{host.metrics_url}/metrics").body.decode().splitlines()
+            return sum(float(line.split()[-1]) for line in lines if "cached_prompt_tokens_total{" in line)
+
+        assert [cached_tokens(tenant) > 0 for tenant in "abb"] == [False, False, True]

@@ -65,5 +65,5 @@ def estimate(request: Request, message: pb.ModelInferRequest) -> None:
         request.max_tokens = min(2**20, max(1, numbers.get("max_tokens", _USUAL_MAX_TOKENS)))
         request.sequences = min(1024, rows * max(1, numbers.get("beam_width", 1), numbers.get("n", 1)))
         request.watched = bool(numbers.get("stream"))
-        salt = request.caller.tenant, slot_key(request.adapter)
+        salt = request.caller.cache_scope, slot_key(request.adapter)
         request.blocks = hash_blocks(prompt[:_MOST_HASHED_BYTES], salt) if rows == 1 else ()

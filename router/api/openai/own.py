@@ -39,7 +39,7 @@ class Call:
     async def serve(self, http: web.Request, body: dict[str, Any]) -> web.StreamResponse:
         fields: CompletionFields | ChatFields = read_fields(body, cast(Any, ROUTES[http.path]))
         caller = self.client.caller(priority=fields.priority)
-        caller.cache_salt = fields.cache_salt
+        caller.cache_salt = fields.cache_salt or caller.cache_salt
         headers = {REQUEST_ID_HEADER: caller.request_id}
         try:
             reply, answers = await self._start(fields, caller, http.content.total_bytes)

@@ -53,7 +53,7 @@ async def forward(http: web.Request, client: Client, target: Target, body: dict[
     pool, route, model = target.pool, http.path, body.get("model") or target.pool.name
     caller = client.caller()
     check_fields(body)
-    caller.cache_salt = body.get("cache_salt") or ""
+    caller.cache_salt = body.get("cache_salt") or caller.cache_salt
     name = take_adapter_name(client, target, body)
     adapter = await find_adapter(pool, name) if name is not None else None
     ratios = _ratios.get(pool) or _ratios.setdefault(pool, Ratios())

@@ -102,7 +102,7 @@ def translate(call: Call, adapter: Adapter | None, caller: Caller, offer: Offer)
     if "lora" in fields or offer.numbered:
         fields["lora"] = _scales(call, fields.get("lora", []), offer)
     # trtllm-serve refuses fields that it does not know, and knows this one in chat only.
-    if caller.tenant and (kind in ("vllm", "sglang", _ROUTER) or (kind == "trtllm-serve" and call.route == CHAT)):
+    if caller.cache_scope and (kind in ("vllm", "sglang", _ROUTER) or (kind == "trtllm-serve" and call.route == CHAT)):
         fields["cache_salt"] = caller.cache_scope
     return fields
 

@@ -10,6 +10,7 @@ from router.backends.base import Attempt
 from router.backends.triton.body import STATUS_HEADER, Forward, ServerError, error_in, is_final
 from router.backends.triton.health import DEAD_STUB
 from router.errors import Code, RequestError, invalid
+from router.request import SALT_HEADER
 from router.scheduling.prefixes import CHARACTERS_PER_TOKEN
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Call:
         metadata = body.metadata
         if backend.health.is_router:  # only a status tells that it is full or draining
             metadata = [*(entry for entry in metadata if entry[0] != STATUS_HEADER), (STATUS_HEADER, "true")]
+            metadata.append((SALT_HEADER, attempt.request.caller.cache_scope))
         is_llm, watched, held = attempt.request.prompt_tokens > 0, attempt.request.watched, None
         body.sent = True
         async with aclosing(backend.channel.infer(request, metadata, body.unary)) as messages:
