@@ -27,6 +27,7 @@ class Caller:
     deadline_s: float = math.inf  # on time.monotonic's clock
     worker: str | None = None  # the one that must serve it
     traceparent: str | None = None
+    model: str = ""  # the name that it called the model by
     cache_salt: str = ""  # the client's own, such as a router in front gives for each of its tenants
 
     @property

@@ -5,7 +5,7 @@ import math
 import random
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 
 from router.config.schema import Config, Key
@@ -47,6 +47,7 @@ class Client:
         self.headers = headers  # by lower-case name
         self._allowance = allowance
         self._key = allowance.key if allowance else None
+        self._called = ""
 
     @property
     def tenant(self) -> str:
@@ -73,6 +74,7 @@ class Client:
     def find(self, name: str, protocol: str | None = None) -> Target | None:
         if target := self.service.find(name, protocol):
             self.check(target.pool.name, target.adapter)
+            self._called = name
         return target
 
     def caller(self, request_id: str = "", priority: int = 0, timeout_s: float = math.inf) -> Caller:
@@ -95,13 +97,15 @@ class Client:
             deadline_s=time.monotonic() + timeout_s,
             worker=headers.get(WORKER_HEADER),
             traceparent=headers.get("traceparent"),
+            model=self._called,
             cache_salt=headers.get(SALT_HEADER, ""),
         )
 
 
 class Gate:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, refused: Callable[[RequestError], None] = lambda _: None) -> None:
         self.service = service
+        self.refused = refused  # may be told of an error twice, or of one that a flight ended with
         self._config: Config | None = None
         self._allowances: dict[bytes, Allowance] = {}  # by digest, so that a lookup's timing tells nothing of a key
 

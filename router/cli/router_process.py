@@ -61,7 +61,7 @@ class Router:
         await service.apply(setup)
         obeying = asyncio.create_task(self._obey())
         await self._attach({process.worker for process in setup.processes if process.state == "ready"})
-        http, rpc = wiring.inference_apis(Gate(service))
+        http, rpc = wiring.inference_apis(Gate(service, self._observer.metrics.refused))
         admin = Admin(service, setup.admin_token, self._reload)
         pages = admin.routes() + Pages(self._observer).routes(admin)
         async with self._observer.running(setup.plan), listening(service.config, http, rpc, pages):

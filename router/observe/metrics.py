@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import get_args
+from weakref import WeakSet
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
@@ -16,6 +17,7 @@ from router.dispatch.service import Service
 from router.dispatch.status import kv_used_tokens
 from router.dispatch.totals import Totals
 from router.dispatch.worker import Worker
+from router.errors import Code, RequestError
 from router.observe.gpus import Reading
 from router.observe.record import OUTCOMES, TIERS, Record
 from router.observe.tally import Tally
@@ -78,6 +80,8 @@ class Metrics:
         self._service = service
         self._triton: dict[str, Totals] = defaultdict(Totals)
         self._triton_failures: Counter[tuple[str, str]] = Counter()
+        self._refusals: Counter[Code] = Counter()
+        self._counted: WeakSet[RequestError] = WeakSet()
         self._process = ProcessCollector(registry=None)
 
     def add(self, flight: Flight, record: Record) -> None:
@@ -86,6 +90,13 @@ class Metrics:
         self._triton[name].add(flight)
         if flight.error:
             self._triton_failures[name, _reason(record)] += 1
+            self._counted.add(flight.error)
+
+    def refused(self, error: RequestError) -> None:
+        """An error passes several layers on its way out, and counts only at the first."""
+        if error not in self._counted:
+            self._counted.add(error)
+            self._refusals[error.code] += 1
 
     async def render(self, gpus: list[Reading]) -> bytes:
         parts = []
@@ -96,7 +107,9 @@ class Metrics:
         return b"".join(parts).replace(b" untyped\n", b" counter\n")
 
     def _triton_name(self, flight: Flight) -> str:
-        return flight.pool.name
+        """The name that the client used, so that `model="ensemble"` goes on working and a sum counts nothing twice."""
+        name = flight.request.caller.model
+        return name if self._service.names.get(name) is flight.pool else flight.pool.name
 
     def _tritons(self, gpus: list[Reading]) -> Iterator[Metric]:
         service = self._service
@@ -126,6 +139,8 @@ class Metrics:
         targets = service.config.latency_targets
         samples = [({"target": name}, getattr(targets, f"{name}_s")) for name in ("first_token", "output_token")]
         yield _family("router_latency_target_seconds", "The configured targets", samples)
+        samples = (({"code": name}, self._refusals[code]) for code, name in OUTCOMES.items())
+        yield _family("router_refusals_total", "Calls that were refused before they reached a queue", samples)
         outcomes = ("ok", *OUTCOMES.values())
         samples = ((m | {"outcome": one}, tally.outcomes[one]) for m, tally in tallies for one in outcomes)
         yield _family("router_requests_total", "Requests that have ended", samples)

@@ -7,8 +7,10 @@ import sys
 import threading
 
 import pytest
+import tritonclient.grpc as grpcclient
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
+from tritonclient.utils import InferenceServerException
 
 from router.observe import gpus
 from router.plan import Gpu
@@ -55,6 +57,7 @@ def test_requests_are_counted_once(router):
     after = scrape(router)
     added = {series: after[series] - before.get(series, 0) for series in after}
     assert total(added, "nv_inference_request_success", 'version="1"') == 3
+    assert added['nv_inference_request_success{model="ensemble",version="1"}'] == 1
     assert added['router_requests_total{model="tiny",outcome="ok"}'] == 3
     assert total(added, "router_output_tokens_total") == 24 and total(added, "router_prompt_tokens_total") == 9
     assert total(added, "router_worker_requests_total") == total(added, "router_judged_requests_total") == 3
@@ -69,6 +72,18 @@ def test_an_adapter_is_loaded_and_then_hit(router):
         assert router.generate(model="fresh", headers=KEY | {"x-router-worker": "tiny-0"}).status == 200
     after, name = scrape(router), "router_adapter_requests_total"
     assert [total(after, name, tier) - total(before, name, tier) for tier in ("disk", "host", "gpu")] == [1, 0, 1]
+
+
+def test_each_refusal_is_counted_once(router):
+    before = scrape(router)
+    assert router.generate().status == router.post("/v1/completions", {}).status == 401
+    assert router.generate(headers=KEY, max_tokens=-1).status == 400
+    with grpcclient.InferenceServerClient(router.grpc) as client, pytest.raises(InferenceServerException):
+        client.infer("tiny", [])
+    assert router.generate(headers=KEY | {"x-router-timeout": "0.5"}, max_tokens=100_000).status == 504  # it ran
+    after, name = scrape(router), "router_refusals_total"
+    added = [total(after, name, code) - total(before, name, code) for code in ("unauthenticated", "invalid", "code")]
+    assert added == [3, 1, 4]
 
 
 def test_the_pending_count_is_the_queue(router):

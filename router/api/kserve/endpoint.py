@@ -87,6 +87,7 @@ class Endpoint:
             if request.id:
                 self._register((client.tenant, request.id), call)
         except RequestError as error:
+            self.gate.refused(error)
             reply.end(error)
         return call
 
@@ -94,7 +95,8 @@ class Endpoint:
         try:
             call.running = await model.start(inference)
         except Exception as error:
-            inference.reply.end(_for_client(error))
+            self.gate.refused(refusal := _for_client(error))
+            inference.reply.end(refusal)
 
     async def _stop(self, call: "Call", model: KServeModel, inference: Inference, victim: "Call | None") -> None:
         try:

@@ -45,6 +45,7 @@ class GrpcApi:
             response = await self._describe(method.name, request, lambda: self._endpoint.gate.admit(_headers(context)))
             return bytes(response.SerializeToString())
         except RequestError as error:
+            self._endpoint.gate.refused(error)
             await context.abort(grpc.StatusCode[error.code.name], error.message[:2000])
 
     async def _describe(self, method: str, request: Any, admit: Callable[[], Client]) -> Any:
@@ -86,6 +87,7 @@ class GrpcApi:
             while (message := await stream.outlet.next()) is not None:
                 await context.write(message)
         except RequestError as error:
+            self._endpoint.gate.refused(error)
             await context.abort(grpc.StatusCode[error.code.name], error.message[:2000])
         finally:
             reader.cancel()

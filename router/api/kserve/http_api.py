@@ -47,6 +47,7 @@ class HttpApi:
         try:
             return await self._route(request)
         except RequestError as error:
+            self._endpoint.gate.refused(error)
             return error_response(error)
 
     async def _route(self, request: web.Request) -> web.StreamResponse:

@@ -29,6 +29,7 @@ class OpenAiApi:
         try:
             return await self._route(http)
         except RequestError as error:
+            self._gate.refused(error)
             return error_response(error, error_body(error))
 
     async def _route(self, http: web.Request) -> web.StreamResponse:
