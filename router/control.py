@@ -25,7 +25,7 @@ class ProcessState(Struct, kw_only=True):
 class Drained(Struct, tag=True):
     """What an operator has taken out of service. The supervisor remembers it for the next router."""
 
-    workers: list[str] = []
+    workers: list[str] = []  # an existing server by its URL, as a new router may number it differently
     router: bool = False
 
 

@@ -152,6 +152,7 @@ class Failure(Struct, array_like=True):
     id: int
     message: str
     client_fault: bool = False
+    retry: bool = False  # it may have been another job's doing
 
 
 class Hello(Struct, tag=True, kw_only=True):

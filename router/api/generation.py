@@ -1,8 +1,9 @@
 """Checks what a client asks of our own workers, and makes the Requests for it. Every API comes through here."""
 
+import asyncio
 import math
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Sized
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -17,6 +18,8 @@ from router.scheduling.prefixes import hash_blocks
 MOST_SEQUENCES = 1024  # in one call: its prompts times its answers for each
 MOST_WORDS = 1024  # stop words, or bad words
 MOST_WORD_LENGTH = 1024
+_MOST_ENTRIES = 1 << 19  # characters and tokens in the word lists and biases of all of a call's answers
+_WORD_ENTRIES, _ENTRY_BYTES = 32, 40
 _MOST_CHARACTERS_PER_TOKEN = 32  # no real prompt comes near, so a longer one is refused without tokenising it
 
 _RANGES = {
@@ -46,6 +49,7 @@ class Generator:
         self._pool = pool
         self._encoder = pool.encoder
         self._names = names
+        self._entries_left = _MOST_ENTRIES
 
     def refuse(self, field: str, problem: str) -> NoReturn:
         raise invalid(f"'{self._names.get(field, field)}' {problem}")
@@ -58,12 +62,21 @@ class Generator:
     async def word_ids(self, field: str, words: list[str]) -> list[list[int]]:
         """A word has other tokens after a space, so both forms are given."""
         forms = [form for word in self.words(field, words) for form in dict.fromkeys((word, " " + word.lstrip(" ")))]
-        return [ids for form in forms if (ids := await self._encoder.encode(form, False))]
+        return [ids for ids in await self.tokenize_each(forms) if ids]
+
+    async def tokenize_each(self, words: list[str]) -> list[list[int]]:
+        found = []
+        for word in words:
+            found.append(await self._encoder.encode(word, False))
+            if len(found) % 8 == 0:
+                await asyncio.sleep(0)  # other clients' turn
+        return found
 
     def words(self, field: str, words: list[str]) -> list[str]:
         """Triton's clients send an empty word to mean none."""
         if len(words) > MOST_WORDS or any(len(word) > MOST_WORD_LENGTH for word in words):
             self.refuse(field, f"is over the limit of {MOST_WORDS} words of {MOST_WORD_LENGTH} characters")
+        self._spend(field, sum(_WORD_ENTRIES + len(word) for word in words))
         return [word for word in words if word]
 
     def check(self, prompt: list[int], sampling: Sampling) -> Sampling:
@@ -91,6 +104,13 @@ class Generator:
         restarts = sampling.beam_width > 1 or sampling.guide or set(limits.restart_only) & set(sampling.features())
         resumable_tokens = 0 if restarts else limits.max_prompt_tokens - len(prompt)
         blocks = hash_blocks(prompt, (caller.cache_scope, slot_key(adapter))) if limits.prefix_cache else ()
+        lists: dict[str, Sequence[Sized]] = {
+            "stop": sampling.stop,
+            "stop_ids": sampling.stop_ids,
+            "bad_ids": sampling.bad_ids,
+        }
+        entries = sum(self._spend(field, n * sum(map(len, words))) for field, words in lists.items() if words)
+        entries += self._spend("logit_bias", n * len(sampling.logit_bias))
         seeds = [None if sampling.seed is None else (sampling.seed + index) % 2**64 for index in range(n)]
         return [
             Request(
@@ -102,7 +122,7 @@ class Generator:
                 sequences=sampling.beam_width,
                 blocks=blocks,
                 watched=sampling.beam_width == 1,
-                size_bytes=tokens.itemsize * len(tokens),
+                size_bytes=tokens.itemsize * len(tokens) + _ENTRY_BYTES * entries // n,
             )
             for seed in seeds
         ]
@@ -110,6 +130,13 @@ class Generator:
     def check_adapters_are_on(self) -> None:
         if not self.limits.gpu_slots:
             self.refuse("adapter", f"cannot be honoured: model {self._pool.name!r} is served without adapters")
+
+    def _spend(self, field: str, entries: int) -> int:
+        """Rows and answers multiply a list, so a small request could otherwise cost seconds and gigabytes."""
+        self._entries_left -= entries
+        if self._entries_left < 0:
+            self.refuse(field, "is too long for so many prompts and answers; split the call, or shorten the list")
+        return entries
 
     def _check_lengths(self, prompt: list[int], sampling: Sampling) -> None:
         limits, total = self.limits, len(prompt) + sampling.max_tokens

@@ -10,6 +10,7 @@ from router.api.outlet import Make, Outlet
 from router.errors import Code, RequestError, invalid
 
 MOST_JSON_BYTES = 64 << 20
+_MOST_JSON_VALUES = 1_000_000
 MOST_BODY_BYTES = 2**31 - 1  # with binary tensors: what a gRPC message can hold
 
 STATUSES = {
@@ -49,7 +50,10 @@ def error_response(error: RequestError, body: object = None) -> web.Response:
     headers = (
         {"Retry-After": "1"} if status in (429, 503) else {"WWW-Authenticate": "Bearer"} if status == 401 else None
     )
-    return json_response(body or {"error": error.message}, status, headers)
+    response = json_response(body or {"error": error.message}, status, headers)
+    if status == 503:
+        response.force_close()  # so that a balancer in front gives the retry to another router
+    return response
 
 
 def event(body: object) -> bytes:
@@ -70,7 +74,10 @@ async def read_body(request: web.Request, most_bytes: int = MOST_JSON_BYTES) -> 
     raise TooLarge(Code.INVALID_ARGUMENT, f"the request's body is over the limit of {round(most_bytes / 2**20)} MiB")
 
 
-def parse_json(body: bytes, kind: Any = dict[str, Any]) -> Any:
+def parse_json(body: bytes, kind: Any = dict[str, Any], any_length: bool = False) -> Any:
+    """Parsing holds up every stream, for a time that goes with the number of values."""
+    if not any_length and len(body) > _MOST_JSON_VALUES and body.count(b",") > _MOST_JSON_VALUES:
+        raise TooLarge(Code.INVALID_ARGUMENT, f"the request's JSON is over the limit of {_MOST_JSON_VALUES:,} values")
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
     except msgspec.ValidationError as error:

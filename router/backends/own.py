@@ -18,11 +18,11 @@ _CHECK_S = 0.25
 class OwnBackend:
     """Reaches one process; its replacement gets a new backend."""
 
-    def __init__(self, socket_path: str, watcher: Watcher, settings: Model, share_messages: bool) -> None:
+    def __init__(self, socket_path: str, watcher: Watcher, settings: Model) -> None:
         self._socket_path = socket_path
         self._watcher = watcher
         self._settings = settings
-        self._share_messages = share_messages
+        self._share_messages = False
         self._link: Link[Event] = Link(Event, self._receive)
         self._attempts: dict[int, tuple[Attempt, Generation]] = {}
         self._prefilling: set[int] = set()
@@ -68,7 +68,8 @@ class OwnBackend:
     def warm(self, command: Warm) -> None:
         self._link.send(command)
 
-    def pace(self, hold_s: float) -> None:
+    def pace(self, hold_s: float, share_messages: bool) -> None:
+        self._share_messages = share_messages
         if hold_s != self._hold_s:
             self._hold_s = hold_s
             self._link.send(Pace(hold_s))
@@ -128,7 +129,9 @@ class OwnBackend:
             if entry := attempts.get(failure.id):
                 self._forget(failure.id)
                 code = Code.INVALID_ARGUMENT if failure.client_fault else Code.INTERNAL
-                entry[0].finish(RequestError(code, failure.message))
+                entry[0].lost(failure.message) if failure.retry else entry[0].finish(
+                    RequestError(code, failure.message)
+                )
         if step.report:
             self._watcher.report(step.report)
 

@@ -99,6 +99,9 @@ class Router:
                         self._link.send(Listening())
                     except SetupError as error:
                         self._link.send(Refused(str(error)))
+                    except Exception as error:  # the supervisor waits for an answer
+                        log.exception("the new config could not be applied")
+                        self._link.send(Refused(repr(error)))
 
     async def _reload(self) -> None:
         outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()

@@ -34,7 +34,7 @@ _KSERVE_MODELS: Kinds = {"trtllm": OwnModel, "torch": OwnModel, "sim": OwnModel,
 def connect(address: str, watcher: Watcher, pool: Pool) -> Backend:
     if server := _SERVER_BACKENDS.get(pool.plan.engine):
         return server(address, watcher, pool.plan.settings, pool.catalogue)
-    return OwnBackend(address, watcher, pool.plan.settings, pool.config.share_messages)
+    return OwnBackend(address, watcher, pool.plan.settings)
 
 
 def inference_apis(gate: Gate) -> tuple[list[web.RouteDef], list[grpc.GenericRpcHandler]]:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from router.errors import Code, RequestError
 from router.request import Generation, Receiver, Request, slot_key
-from router.scheduling.residency import Tier
 from router.scheduling.ticket import Ticket
 
 if TYPE_CHECKING:
@@ -54,15 +53,6 @@ class Flight:
         self._progressed = False  # in this attempt
         self._strikes = 0
         self._timer: asyncio.TimerHandle | None = None
-
-    @property
-    def adapter_tier(self) -> Tier | None:
-        """Where its adapter was when it got its worker."""
-        return getattr(self.ticket, "tier", None)
-
-    @property
-    def cached_tokens(self) -> int:
-        return getattr(self.ticket, "cached_tokens", 0)
 
     def wait(self) -> None:
         """No worker can take it yet."""

@@ -40,4 +40,4 @@ async def keep_pace(service: "Service") -> None:
             hold_s = 0.0
         for worker in workers:
             if isinstance(worker.backend, OwnBackend):
-                worker.backend.pace(hold_s)
+                worker.backend.pace(hold_s, service.config.share_messages)

@@ -89,7 +89,7 @@ class Service:
         for process in setup.processes:
             self.follow(process)
         for worker in self.workers.values():
-            worker.hold("operator", worker.id in setup.drained.workers)
+            worker.hold("operator", (worker.plan.url or worker.id) in setup.drained.workers)
         self.closed = self.closed or (DRAINED if setup.drained.router else None)
 
     def follow(self, process: ProcessState) -> None:
@@ -155,7 +155,7 @@ class Service:
         return [w for w in workers.values() if not names or w.id in names or w.pool.name in names]
 
     def _remember_drained(self) -> None:
-        workers = [name for name, worker in self.workers.items() if "operator" in worker.holds]
+        workers = [worker.plan.url or worker.id for worker in self.workers.values() if "operator" in worker.holds]
         self._tell(Drained(workers, router=self.closed == DRAINED))
 
     async def _open_new(self, plan: Plan, run_folder: Path) -> dict[str, Pool]:
@@ -179,6 +179,7 @@ class Service:
         while pool.flights:
             await asyncio.sleep(0.02)
         for worker in pool.workers.values():
+            worker.hold("leaving")
             worker.replace()
         pool.close()
         del self._leaving[pool.name]

@@ -46,7 +46,7 @@ class Record(Struct, gc=False):
 
 def record_of(flight: Flight) -> Record:
     ticket, request, pool, now = flight.ticket, flight.request, flight.pool, time.monotonic()
-    arrived_s, until_s, tier = ticket.arrived_s, flight.ended_s or now, flight.adapter_tier
+    arrived_s, until_s, tier = ticket.arrived_s, flight.ended_s or now, ticket.tier
     if flight.ended_s is None:
         outcome = "running" if flight.worker else "queued"
     else:
@@ -76,7 +76,7 @@ def record_of(flight: Flight) -> Record:
         output_token_s,
         None,
         TIERS[tier] if request.adapter and tier is not None else None,
-        flight.cached_tokens,
+        ticket.cached_tokens,
         pool.plan.settings.policy,
         ticket.costs_s,
     )

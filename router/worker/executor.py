@@ -98,7 +98,8 @@ class Executor:
                     continue
                 if isinstance(output, Failure):
                     self._forget(output.id)
-                    step.failures.append(Failure(running.request, output.message, output.client_fault))
+                    output.id = running.request
+                    step.failures.append(output)
                 elif holding and running.begun and not output.finished and output.logprobs is None:
                     running.held += output.ids
                 else:

@@ -1,4 +1,4 @@
-"""python -m scripts.benchmark [PART...]: needs the dev extra, and NGINX on PATH. Run it on an otherwise idle machine."""
+"""python -m scripts.benchmark [PART...]: needs the dev extra, and NGINX on PATH. Run it on an idle machine."""
 
 import resource
 import sys

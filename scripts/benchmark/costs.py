@@ -81,7 +81,7 @@ async def relay(model):
 
 
 async def first_token(model):
-    """100 requests a second to an engine that takes no time, so all of it is the client's, the router's and the link's"""
+    """100 requests a second to an engine that takes no time, so all of it is added by the client, router and link"""
     with router_on(model, 2, INSTANT) as router:
         for api in STREAMED:
             async with Client.of(router, api) as client:
@@ -91,7 +91,7 @@ async def first_token(model):
 
 
 async def interfaces(model):
-    """whole calls, one at a time, on an engine that takes no time: ms for prompt/answer tokens of 20/20, 1k/200, 10k/2k"""
+    """whole calls, one at a time, on an engine that takes no time: ms for prompt/answer sizes 20/20, 1k/200, 10k/2k"""
     calls = [(api, False) for api in ("grpc-unary", "infer", "generate", "completions", "chat")] + [
         (a, True) for a in STREAMED
     ]

@@ -62,8 +62,10 @@ def nginx(addresses, protocol="http"):
     listen, route = ("http2", "grpc_pass grpc://pool;") if protocol == "grpc" else ("", http)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "nginx.conf").write_text(
-            f"""daemon off; master_process off; pid {folder}/pid; error_log /dev/null; events {{ worker_connections 8192; }}
-            http {{ access_log off; client_max_body_size 0; keepalive_requests 1000000; http2_max_concurrent_streams 4096;
+            f"""daemon off; master_process off; pid {folder}/pid; error_log /dev/null;
+            events {{ worker_connections 8192; }}
+            http {{ access_log off; client_max_body_size 0; keepalive_requests 1000000;
+              http2_max_concurrent_streams 4096;
               upstream pool {{ least_conn; {servers} keepalive 512; }}
               server {{ listen 127.0.0.1:{port} {listen} backlog=4096; location / {{ {route} }} }} }}"""
         )
@@ -122,10 +124,8 @@ def http_request(api, prompt, max_tokens, stream=True, model="m"):
     else:
         body["text_input"] = prompt
     data = json.dumps(body).encode()
-    return (
-        f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n".encode()
-        + data
-    )
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
+    return head.encode() + data
 
 
 class _Http(asyncio.Protocol):

@@ -171,11 +171,8 @@ async def test_a_built_engine_runs_one_beam_width_at_a_time(load):
 async def test_a_dead_loop_ends_the_worker(load, monkeypatch):
     monkeypatch.setattr(trtllm.engine, "REVIVAL_S", 0.1)
     engine = load(standin={"poison": 666})
-    ended = await run(engine, job(1, max_tokens=500), job(2, prompt=[666]))
-    assert [failure.client_fault for failure in ended.values()] == [False, False]
-    with pytest.raises(RuntimeError, match=r"answered nothing.*illegal memory access"):
-        for _ in range(3):
-            assert await asyncio.wait_for(engine.step(), 30) == []
+    with pytest.raises(RuntimeError, match=r"answered nothing.*illegal memory access"):  # and fails no job first
+        await run(engine, job(1, max_tokens=500), job(2, prompt=[666]))
 
 
 async def test_a_requests_own_error_does_not_end_the_worker(load, adapters, monkeypatch):

@@ -83,6 +83,15 @@ def test_a_bad_call_is_explained(router, path, body, status, said):
     assert (response.status, said in response.json["error"]) == (status, True), response.body
 
 
+def test_rows_and_answers_cannot_multiply_a_list_without_bound(router):
+    words = [f"word {number}" for number in range(1000)]
+    for many in ({"text_input": ["Hi"] * 64}, {"num_return_sequences": 500}):
+        response = router.generate(bad_words=words, **many)
+        assert response.status == 400 and "'bad_words' is too long" in response.json["error"]
+    assert router.generate(bad_words=words).status == 200
+    assert router.generate(input_ids=[1] * 1_100_000).status == 413
+
+
 def test_a_body_past_the_limit_is_refused_unread(router):
     response = router.post("/v2/models/ensemble/generate", b"{}", {"content-length": str(65 << 20)})
     assert (response.status, "64 MiB" in response.json["error"]) == (413, True)

@@ -80,7 +80,8 @@ def test_twelve_adapters_over_four_slots_through_replacements_and_a_crash(router
         while not done.wait(0.05):
             name = order.choice(names)
             allowed = {new[name]} if name in seen_new else {old[name], new[name]}
-            assert (text := router.text(PROMPT, name, max_tokens=12)) in allowed
+            text = router.text(PROMPT, name, max_tokens=12)
+            assert text in allowed
             answered.add(name)
             if text == new[name]:
                 seen_new.add(name)

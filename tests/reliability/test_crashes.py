@@ -107,3 +107,12 @@ def test_a_request_that_breaks_workers_is_failed_before_it_breaks_them_all(tiny_
         wait_for(lambda: any(worker["restarts"] for worker in router.workers))  # it takes a trial to tell
         router.wait_ready()
         assert sum(worker["restarts"] for worker in router.workers) <= 2
+
+
+def test_requests_in_the_batch_that_another_breaks_go_on_elsewhere(tiny_model):
+    with on_the_standin(tiny_model, 3, poison=777, step_s=0.01) as router:
+        readers = [Reader(router, "grpc", max_tokens=300, end_id=-1) for _ in range(6)]
+        wait_for(lambda: all(reader.pieces for reader in readers))
+        poison = {"input_ids": [777], "request_output_len": 5}
+        assert router.post("/v2/models/tiny/generate", poison, {"x-router-worker": readers[0].worker}).status == 503
+        assert {reader.text for reader in readers} == {router.text("Hi", max_tokens=300, end_id=-1)}

@@ -22,6 +22,8 @@ from router.tensors import pack_text
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+_MOST_STARTING_BYTES, _CALL_BYTES = 64 << 20, 8 << 10
+
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
 
@@ -104,6 +106,8 @@ class _Stream:
         self._endpoint = endpoint
         self._context = context
         self._reading = True
+        self._starting: dict[asyncio.Task[None], int] = {}
+        self._starting_bytes = 0
         self._errors_end_it = self.origin.headers.get(STATUS_HEADER) == "true"
 
     async def read(self) -> None:
@@ -111,6 +115,7 @@ class _Stream:
             while (message := await self._context.read()) is not grpc.aio.EOF:
                 self._begin(message)
                 del message  # or an idle stream would keep its last request in memory
+                await self._room_to_start()
                 await self.line.room()
                 await self.outlet.room()
         except RequestError as error:
@@ -144,6 +149,18 @@ class _Stream:
         call = self._endpoint.call(request, reply, self.origin)
         if not reply.ended:
             self.calls[reply] = call
+        if call.task:
+            self._starting[call.task] = len(message) + _CALL_BYTES
+            self._starting_bytes += self._starting[call.task]
+            call.task.add_done_callback(self._started)
+
+    def _started(self, task: "asyncio.Task[None]") -> None:
+        self._starting_bytes -= self._starting.pop(task)
+
+    async def _room_to_start(self) -> None:
+        """Requests that are still being tokenised, or wait for an adapter, are in no queue yet."""
+        while self._starting_bytes > _MOST_STARTING_BYTES:
+            await asyncio.wait(self._starting, return_when=asyncio.FIRST_COMPLETED)
 
     def _close_if_done(self) -> None:
         if not self._reading and not self.calls:

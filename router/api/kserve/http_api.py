@@ -90,10 +90,12 @@ class HttpApi:
     async def _infer(
         self, http: web.Request, client: Client, request: pb.ModelInferRequest, action: str
     ) -> web.StreamResponse:
-        model, _ = self._endpoint.model(client, request.model_name)
+        model, target = self._endpoint.model(client, request.model_name)
         reply: _HttpReply
         if action == "infer":
-            reply = _InferReply(json_forms.read_infer(request, *await _split_body(http)))
+            reply = _InferReply(
+                json_forms.read_infer(request, *await _split_body(http), any_length=target.pool.plan.engine == "triton")
+            )
         else:
             types = await model.input_types(request.model_name, request.model_version)
             json_forms.read_generate(request, await read_body(http), types)

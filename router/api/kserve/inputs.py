@@ -159,8 +159,8 @@ async def _logit_bias(row: Row, generator: Generator) -> dict[int, float]:
     words, weights = row.get("embedding_bias_words", []), row.get("embedding_bias_weights", [])
     if generator.words("embedding_bias_words", words) and len(words) != len(weights):
         generator.refuse("embedding_bias_weights", f"has {len(weights)} values for {len(words)} words")
-    for word, weight in zip(words, weights, strict=False):
-        for token in await generator.tokenize(word, add_special_tokens=False):
+    for tokens, weight in zip(await generator.tokenize_each(words), weights, strict=False):
+        for token in tokens:
             bias[token] = bias.get(token, 0.0) + float(weight)
     return bias
 

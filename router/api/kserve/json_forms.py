@@ -43,8 +43,8 @@ class BinaryChoice:
         return self._chosen.get(name, self._default)
 
 
-def read_infer(request: pb.ModelInferRequest, header: bytes, binary: memoryview) -> BinaryChoice:
-    body: _Infer = parse_json(header, _Infer)
+def read_infer(request: pb.ModelInferRequest, header: bytes, binary: memoryview, any_length: bool) -> BinaryChoice:
+    body: _Infer = parse_json(header, _Infer, any_length)
     choice, request.id = BinaryChoice(body), body.id
     _set_parameters(request.parameters, body.parameters)
     for tensor in body.inputs:

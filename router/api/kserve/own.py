@@ -1,5 +1,6 @@
 """A model that our own workers run, as Triton's clients see it."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
@@ -82,6 +83,8 @@ class OwnModel:
             # Before anything else that waits, so that weights and a later request for their id keep their order.
             adapters = [await self._adapter(inference, row, generator, holds) for row in inputs.rows]
             for index, (row, adapter) in enumerate(zip(inputs.rows, adapters, strict=True)):
+                if index:
+                    await asyncio.sleep(0)  # a large batch takes turns with other clients
                 streamed = row.get("stream", False)
                 if streamed and reply.single:
                     generator.refuse("stream", f"asks for many responses, and {reply.route} gives one; use a stream")

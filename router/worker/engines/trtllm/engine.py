@@ -13,7 +13,7 @@ from router.worker.engines.trtllm.library import kv_tokens
 from router.worker.engines.trtllm.setup import Setup
 
 STATS_EVERY_S = 0.5
-REVIVAL_S = 10.0  # silence for this long after an error means that the library's loop has ended
+REVIVAL_S = 5.0  # silence for this long after an error means that the library's loop has ended
 # How long an aborted job keeps its place at the gate. On PyTorch, one that was still waiting never answers.
 TORCH_ABORT_S, BUILT_ABORT_S = 1.0, 10.0
 
@@ -92,8 +92,10 @@ class TrtllmEngine:
         except (RequestError, ValueError) as error:  # anything else is the end of the library
             if job.id == params.TRIAL_ID:
                 raise
-            self._emit(Failure(job.id, f"TensorRT-LLM: {error}"))
-            self._check_alive(error)
+            # An error in a forward pass fails the whole batch. If the library has died too, a retry must not come back.
+            if in_library := isinstance(error, RequestError):
+                await asyncio.shield(self._check_alive(error))
+            self._emit(Failure(job.id, f"TensorRT-LLM: {error}", retry=in_library))
         return None
 
     def _claim_memory(self, adapter: int) -> str | None:
@@ -136,7 +138,7 @@ class TrtllmEngine:
                 await asyncio.wait_for(result.aresult(), BUILT_ABORT_S if self._setup.built else TORCH_ABORT_S)
             raise
 
-    def _check_alive(self, error: Exception) -> None:
+    def _check_alive(self, error: Exception) -> "asyncio.Task[None]":
         """An error in a forward pass looks like a request's own, but can leave a loop that answers nothing."""
 
         async def expect_response(before: int) -> None:
@@ -152,6 +154,7 @@ class TrtllmEngine:
         if params.TRIAL_ID not in self._jobs:
             self._jobs[params.TRIAL_ID] = task = self._spawn(after_other_errors())
             task.add_done_callback(lambda _: self._jobs.pop(params.TRIAL_ID))
+        return self._jobs[params.TRIAL_ID]
 
     async def _read_stats(self) -> None:
         """They pile up until read, and every way to read them blocks."""
