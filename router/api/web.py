@@ -1,5 +1,6 @@
 """What the HTTP APIs share: bodies, statuses and event streams."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from router.api.outlet import Make, Outlet
 from router.errors import Code, RequestError, invalid
 
 MOST_JSON_BYTES = 64 << 20
+_LARGE_BYTES = 256 << 10
 _MOST_JSON_VALUES = 1_000_000
 MOST_BODY_BYTES = 2**31 - 1  # with binary tensors: what a gRPC message can hold
 
@@ -40,6 +42,10 @@ class TooLarge(RequestError):
     pass
 
 
+class EventResponse(web.StreamResponse):
+    _send_headers_immediately = False  # the first event is at hand, and one write wakes the client once
+
+
 def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
     return web.Response(body=to_json(body), status=status, headers=headers, content_type="application/json")
 
@@ -66,12 +72,19 @@ async def read_body(request: web.Request, most_bytes: int = MOST_JSON_BYTES) -> 
     try:
         while (request.content_length or 0) <= most_bytes >= size:
             if not (chunk := await request.content.readany()):
-                return b"".join(chunks)
+                return await after_copying(b"".join(chunks))
             chunks.append(chunk)
             size += len(chunk)
     except web.RequestPayloadError as error:
         raise invalid("the request's body is not encoded as its headers say") from error
     raise TooLarge(Code.INVALID_ARGUMENT, f"the request's body is over the limit of {round(most_bytes / 2**20)} MiB")
+
+
+async def after_copying(body: bytes) -> bytes:
+    """A large body is copied several times on its way in. Other streams get a turn between the copies."""
+    if len(body) > _LARGE_BYTES:
+        await asyncio.sleep(0.001)
+    return body
 
 
 def parse_json(body: bytes, kind: Any = dict[str, Any], any_length: bool = False) -> Any:
@@ -97,10 +110,12 @@ async def stream(
     response = make_response()
     try:
         await response.prepare(request)
-        outlet.write_now = _direct_writer(request, response)
+        write_now = _direct_writer(request, response)
         try:
             while message is not None:
-                await response.write(message)
+                if message:
+                    await response.write(message)
+                    outlet.write_now = write_now  # only now have the headers gone
                 message = await outlet.next()
         except RequestError as error:
             await response.write(encode_error(error))

@@ -1,6 +1,9 @@
 """What a token, an event and a request cost."""
 
 import asyncio
+import random
+import time
+from functools import partial
 from statistics import median
 
 from scripts.benchmark.tools import (
@@ -17,77 +20,86 @@ from scripts.benchmark.tools import (
 )
 from tests.support.router import serving
 from tests.support.tritonserver import triton_servers
+from tests.support.worker import connect, engine_spec, worker_process
 
-STREAMS, TOKENS = 128, 250
 
-
-async def _cost_us(client, groups, work):
-    """The CPU time of each group of processes, for each unit of the work, after a short warm-up."""
+async def _for_each_token_us(client, groups, streams=128):
+    """The CPU time of each group of processes, over four seconds in which every stream runs."""
     async with client:
-        await client.many(8, 8, 2, over_s=0)
-        before = [cpu_s(*pids) for pids in groups]
-        units = await work(client)
-        return [(cpu_s(*pids) - earlier) / units * 1e6 for pids, earlier in zip(groups, before, strict=True)]
+        running = asyncio.create_task(client.many(streams, 32, 320))
+        await asyncio.sleep(1.5)
+        started_s, before = time.monotonic(), [cpu_s(*pids) for pids in groups]
+        await asyncio.sleep(4)
+        ended_s, after = time.monotonic(), [cpu_s(*pids) for pids in groups]
+        answers = await running
+    assert all(answer.messages >= 320 for answer in answers), "tokens shared messages"
+    tokens = sum(answer.messages_between(started_s, ended_s) for answer in answers)
+    return [(later - earlier) / tokens * 1e6 for earlier, later in zip(before, after, strict=True)]
 
 
-def _streaming(streams=STREAMS):
-    async def work(client):
-        answers = await client.many(streams, 32, TOKENS)
-        assert all(answer.messages >= TOKENS for answer in answers), "tokens shared messages"
-        return streams * TOKENS
-
-    return work
+async def _for_each_request_us(client, groups):
+    """At 300 a second, with 200 tokens in and one out."""
+    async with client:
+        await client.many(50, 200, 1, stream=False)
+        before = cpu_s(*groups[0])
+        await client.many(1200, 200, 1, over_s=4, stream=False)
+        return [(cpu_s(*groups[0]) - before) / 1200 * 1e6]
 
 
 async def events(model):
-    """128 streams at 50 tokens a second, one token an event; NGINX relays the same events in the same run"""
-    with router_on(model, 2, TOKENS_50_A_SECOND, share_messages=False) as router:
-        with nginx([f"127.0.0.1:{router.listen['http_port']}"]) as proxy:
-            for api in STREAMED[:3]:
-                groups = [router.status()["router_pid"]], [proxy.pid]
-                ours, theirs = await _cost_us(Client(api, proxy.port), groups, _streaming())
-                show(f"router CPU for each token, {api}", ours, "µs", theirs)
+    """128 streams at 50 tokens a second, one token an event; NGINX relays the same events to the same client"""
+    with router_on(model, 2, TOKENS_50_A_SECOND, share_messages=False) as router, nginx([router.url[7:]]) as proxy:
+        for api in STREAMED[:3]:
+            [ours] = await _for_each_token_us(Client.of(router, api), [[router.status()["router_pid"]]])
+            [theirs] = await _for_each_token_us(Client(api, proxy.port), [[proxy.pid]])
+            show(f"router CPU for each token, {api}", ours, "µs", theirs)
 
 
 async def grpc_messages(model):
     """64 gRPC streams at 50 tokens a second, one token a message; Triton's figure leaves out its model's process"""
     with triton_servers(1, models=["ensemble"], token_s=0.02) as [triton], nginx([triton.grpc], "grpc") as proxy:
-        [theirs] = await _cost_us(
-            Client("grpc", proxy.port, "ensemble"), [[triton.process.pid, proxy.pid]], _streaming(64)
+        [theirs] = await _for_each_token_us(
+            Client("grpc", proxy.port, "ensemble"), [[triton.process.pid, proxy.pid]], 64
         )
     with router_on(model, 1, TOKENS_50_A_SECOND, share_messages=False) as router:
         groups = [router.status()["router_pid"]], [router.workers[0]["pid"]]
-        ours, worker = await _cost_us(Client.of(router, "grpc"), groups, _streaming(64))
+        ours, worker = await _for_each_token_us(Client.of(router, "grpc"), groups, 64)
     show("router CPU for each token", ours, "µs")
     show("router and worker CPU for each token", ours + worker, "µs", theirs, "NGINX and Triton")
 
 
 async def relay(model):
     """in front of an existing server (another router, on sim), beside NGINX in front of the same one"""
-
-    async def requests(client):
-        return len(await client.many(1500, 200, 1, over_s=5, stream=False))
-
     with router_on(model, 2, TOKENS_50_A_SECOND, share_messages=False) as server:
         for api, engine, address in (("completions", "openai", server.url), ("grpc", "triton", server.grpc)):
             with (
                 serving({"front": {"engine": engine, "urls": [address]}}, echo_log=False) as front,
                 nginx([address.removeprefix("http://")], "grpc" if api == "grpc" else "http") as proxy,
             ):
-                for unit, work in (("event", _streaming()), ("request", requests)):
-                    [ours] = await _cost_us(Client.of(front, api), [[front.status()["router_pid"]]], work)
-                    [theirs] = await _cost_us(Client(api, proxy.port), [[proxy.pid]], work)
+                streams = partial(_for_each_token_us, streams=64 if api == "grpc" else 128)
+                for unit, measure in (("event", streams), ("request", _for_each_request_us)):
+                    [ours] = await measure(Client.of(front, api), [[front.status()["router_pid"]]])
+                    [theirs] = await measure(Client(api, proxy.port), [[proxy.pid]])
                     show(f"CPU for each {unit}, {api}", ours, "µs", theirs)
 
 
 async def first_token(model):
-    """100 requests a second to an engine that takes no time, so all of it is added by the client, router and link"""
-    with router_on(model, 2, INSTANT) as router:
+    """100 requests a second to an engine that takes no time, less the time to ask a worker over its own link"""
+    direct_ms = []
+    with worker_process(engine_spec("sim", model, engine_args=INSTANT)) as process:
+        async with connect(process) as worker:
+            for _ in range(400):
+                await asyncio.sleep(0.01)
+                started_s = time.monotonic()
+                await worker.next_output(worker.start(random.sample(range(4000), 20), max_tokens=1))
+                direct_ms.append((time.monotonic() - started_s) * 1e3)
+    show("a worker alone, given token ids, p50", floor_ms := median(direct_ms), "ms")
+    with router_on(model, 1, INSTANT) as router:
         for api in STREAMED:
             async with Client.of(router, api) as client:
-                waits_ms = [answer.first_s * 1e3 for answer in await client.many(500, 20, 1, over_s=5)][20:]
-            show(f"first token, {api}, p50", median(waits_ms), "ms")
-            show(f"first token, {api}, p99", percentile(waits_ms, 0.99), "ms")
+                added_ms = [answer.first_s * 1e3 - floor_ms for answer in await client.many(500, 20, 1, over_s=5)][20:]
+            show(f"added to the first token, {api}, p50", median(added_ms), "ms")
+            show(f"added to the first token, {api}, p99", percentile(added_ms, 0.99), "ms")
 
 
 async def interfaces(model):

@@ -47,18 +47,14 @@ async def throughput(model):
 
 async def memory(model):
     """the router's process, idle and with 10,000 streams open, each with a 200-token prompt"""
-    settings = {"max_batch_size": 5000, "kv_cache_tokens": 10**8}
+    settings = {"policy": "least_requests", "max_batch_size": 5000, "kv_cache_tokens": 10**8}
     for api in ("generate_stream", "chat", "grpc"):
-        with router_on(
-            model, 2, TOKENS_50_A_SECOND | {"step_s": 1}, settings, latency_targets={"output_token_s": 10}
-        ) as router:
+        with router_on(model, 2, TOKENS_50_A_SECOND | {"step_s": 2}, settings) as router:
             idle_mb = rss_mb(pid := router.status()["router_pid"])
             async with Client.of(router, api) as client:
-                streams = asyncio.create_task(client.many(10_000, 200, 1000, over_s=10))
-                while sum(worker["in_flight"] for worker in router.workers) < 10_000 and not streams.done():
-                    await asyncio.sleep(0.5)
-                await asyncio.sleep(3)
-                assert not streams.done()
+                streams = asyncio.create_task(client.many(10_000, 200, 1000, over_s=8))
+                await asyncio.sleep(12)
+                assert sum(worker["in_flight"] for worker in router.workers) == 10_000
                 show(f"{api}: for each stream", (rss_mb(pid) - idle_mb) / 10, "kB")
                 streams.cancel()
                 await asyncio.wait([streams])

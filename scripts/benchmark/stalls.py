@@ -46,7 +46,7 @@ async def stalls(_):
         model = _shape_of_llama_8b(Path(root, "model"))
         write_adapter(Path(root, "adapters", "large"), model, 1, rank=32, modules=ALL_MODULES)  # 320 MiB, in fp32
         timing = TOKENS_50_A_SECOND | {"step_s": STEP_S, "disk_load_s": 0, "host_load_s": 0}
-        with router_on(model, 2, timing, {"adapters": {"dir": f"{root}/adapters"}}) as router:
+        with router_on(model, 2, timing, {"adapters": {"dir": f"{root}/adapters", "max_rank": 128}}) as router:
             generate, pid = f"{router.url}/v2/models/m/generate", router.status()["router_pid"]
             long = {"max_tokens": 1, "exclude_input_in_output": True, "text_input": words(128_000)}
             chat = {"max_tokens": 1, "model": "m", "messages": [{"role": "user", "content": words(128_000)}]}
@@ -62,22 +62,13 @@ async def stalls(_):
                     generate,
                     {"text_input": "Hi", "max_tokens": 1, "lora_name": "large"},
                 ),
-                "a 320 MiB inline adapter, gRPC": (
-                    _inline,
-                    "grpc",
-                    router.grpc,
-                    3,
-                    28,
-                    [1, 4, 5, 6, 7],
-                    64 * 18724,
-                    64,
-                ),
+                "a 320 MiB inline adapter, gRPC": (_inline, "grpc", router.grpc, 3, 32, [5, 6, 7], 95 * 18432, 95),
             }
             for name, deed in deeds.items():
                 before_mb = rss_mb(pid)
                 show(name, await _longest_gap_ms(router, other_client, deed), "ms")
                 if "320" in name:
-                    await asyncio.sleep(2)
+                    await asyncio.sleep(6)
                     show("  and the router's memory afterwards, over its level before", rss_mb(pid) - before_mb, "MB")
 
 

@@ -88,8 +88,15 @@ def _accepts(port):
 class Answer:
     sent_s: float = field(default_factory=time.monotonic)
     times_s: list = field(default_factory=list)  # of each read
-    messages: int = 0
+    counts: list = field(default_factory=list)  # of the messages in each read
     whole: bool = False
+
+    @property
+    def messages(self):
+        return sum(self.counts)
+
+    def messages_between(self, start_s, end_s):
+        return sum(count for time_s, count in zip(self.times_s, self.counts, strict=True) if start_s <= time_s < end_s)
 
     @property
     def first_s(self):
@@ -144,7 +151,7 @@ class _Http(asyncio.Protocol):
             self._good, self._to_go = head.startswith(b"HTTP/1.1 200"), int(length.split()[0]) if sized else 1 << 60
         if data:
             self.answer.times_s.append(time.monotonic())
-            self.answer.messages += data.count(b"data: ")
+            self.answer.counts.append(data.count(b"data: "))
             self._good &= b'{"error"' not in data
             self._to_go -= len(data)
         if self._to_go <= 0 or data.endswith(b"\r\n0\r\n\r\n") or data == b"0\r\n\r\n":
@@ -216,8 +223,6 @@ class Client:
                 return answer
             async for last in self._stream(iter([request])):  # noqa: B007
                 answer.times_s.append(time.monotonic())
-            answer.messages, answer.whole = (
-                len(answer.times_s),
-                not pb.ModelStreamInferResponse.FromString(last).error_message,
-            )
+            answer.counts = [1] * len(answer.times_s)
+            answer.whole = not pb.ModelStreamInferResponse.FromString(last).error_message
         return answer

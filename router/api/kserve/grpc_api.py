@@ -16,6 +16,7 @@ from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, 
 from router.api.kserve.order import Line
 from router.api.kserve.reply import FINAL, Reply
 from router.api.outlet import Outlet
+from router.api.web import after_copying
 from router.backends.triton.body import STATUS_HEADER, ServerError
 from router.errors import RequestError, invalid
 from router.tensors import pack_text
@@ -41,7 +42,7 @@ class GrpcApi:
 
     async def _unary(self, method: Any, message: bytes, context: Context) -> bytes:
         try:
-            request = _parse(getattr(pb, method.input_type.name), message)
+            request = _parse(getattr(pb, method.input_type.name), await after_copying(message))
             if method.name == "ModelInfer":
                 return await self._infer(request, context)
             response = await self._describe(method.name, request, lambda: self._endpoint.gate.admit(_headers(context)))
@@ -113,7 +114,7 @@ class _Stream:
     async def read(self) -> None:
         try:
             while (message := await self._context.read()) is not grpc.aio.EOF:
-                self._begin(message)
+                self._begin(await after_copying(message))
                 del message  # or an idle stream would keep its last request in memory
                 await self._room_to_start()
                 await self.line.room()

@@ -16,6 +16,7 @@ from router.api.web import (
     EVENT_STREAM_HEADERS,
     MOST_BODY_BYTES,
     MOST_JSON_BYTES,
+    EventResponse,
     error_response,
     event,
     json_response,
@@ -163,7 +164,7 @@ class _EventsReply(_HttpReply):
 
     async def respond(self, http: web.Request, call: Call) -> web.StreamResponse:
         def response() -> web.StreamResponse:
-            return web.StreamResponse(headers=self._all_headers(call) | EVENT_STREAM_HEADERS)
+            return EventResponse(headers=self._all_headers(call) | EVENT_STREAM_HEADERS)
 
         return await stream(http, self.outlet, response, lambda error: event({"error": error.message}))
 

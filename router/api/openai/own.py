@@ -18,7 +18,7 @@ from router.api.openai.errors import error_body, error_event
 from router.api.openai.fields import ChatFields, CompletionFields, read_fields
 from router.api.openai.replies import ChatReply, Choice, CompletionReply, Reply
 from router.api.openai.sampling import max_tokens, names_for_messages, read_sampling
-from router.api.web import EVENT_STREAM_HEADERS, error_response, stream
+from router.api.web import EVENT_STREAM_HEADERS, EventResponse, error_response, stream
 from router.dispatch.service import Target
 from router.errors import RequestError, invalid
 from router.messages import Sampling
@@ -114,7 +114,7 @@ def _completion(fields: CompletionFields) -> tuple[list[str | list[int]], list[C
 
 async def _respond(http: web.Request, reply: Reply, streamed: bool, headers: dict[str, str]) -> web.StreamResponse:
     def events() -> web.StreamResponse:
-        return web.StreamResponse(headers=headers | {WORKER_HEADER: reply.worker} | EVENT_STREAM_HEADERS)
+        return EventResponse(headers=headers | {WORKER_HEADER: reply.worker} | EVENT_STREAM_HEADERS)
 
     if streamed:
         return await stream(http, reply.outlet, events, error_event)

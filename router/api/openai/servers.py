@@ -13,7 +13,7 @@ from router.api.openai.servers_fields import check_fields, find_adapter, take_ad
 from router.api.openai.servers_sizes import Ratios, Size
 from router.api.outlet import Outlet
 from router.api.steering import move_on
-from router.api.web import error_response, stream
+from router.api.web import EventResponse, error_response, stream
 from router.backends.openai.call import CHAT, COMPLETIONS, RESPONSES, Call
 from router.backends.openai.connection import end_to_end
 from router.backends.openai.transcript import Transcript
@@ -107,6 +107,6 @@ async def _respond(http: web.Request, flight: Flight, call: Call, outlet: Outlet
     status, headers, streamed = call.head
     if not streamed:
         return web.Response(status=status, headers=headers + ours, body=call.ending)
-    events = web.StreamResponse(headers=headers + ours)
+    events = EventResponse(headers=headers + ours)
     events.headers["X-Accel-Buffering"] = "no"  # or an NGINX in front holds tokens back
     return await stream(http, outlet, lambda: events, error_event)
