@@ -24,6 +24,8 @@ class Format(Protocol):
 
 
 class Answers:
+    __slots__ = ("_running", "_tracks", "form", "outlet", "share", "unwritten", "whole")
+
     def __init__(self, pool: Pool, requests: list[Request], outlet: Outlet, form: Format, whole: bool) -> None:
         """Submits the requests: all of them, or, if it raises, none."""
         self.outlet = outlet
@@ -77,6 +79,8 @@ class _Track:
 
     def output(self, delta: Delta, worker: str) -> None:
         answers = self._answers
+        if answers.outlet.direct and not delta.finish:
+            return answers.outlet.put(answers.form.piece(self._index, delta, worker, False))
         self.worker = worker
         if self.pending and answers.share:
             self.pending[-1].absorb(delta)

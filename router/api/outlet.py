@@ -16,10 +16,12 @@ SLOW_READER_S = 60.0
 class Outlet:
     """A message may be offered unmade, so that tokens which come while it waits can still join it."""
 
-    __slots__ = ("_bytes", "_closed", "_error", "_room", "_waiting", "_wake", "write_now")
+    __slots__ = ("_bytes", "_closed", "_error", "_room", "_waiting", "_wake", "direct", "socket")
 
     def __init__(self) -> None:
-        self.write_now: Callable[[Make | bytes], bool] | None = None  # a way past the queue, if the socket has room
+        # Writing from a worker's frame, without waking the reader's task, halves the cost of a token.
+        self.socket: asyncio.WriteTransport | None = None  # of a chunked HTTP response whose headers have gone
+        self.direct: asyncio.WriteTransport | None = None  # the same, while the reader has nothing to write
         self._waiting: deque[Make | bytes] = deque()
         self._bytes = 0
         self._wake: asyncio.Future[None] | None = None
@@ -28,12 +30,13 @@ class Outlet:
         self._error: RequestError | None = None
 
     def put(self, message: Make | bytes) -> None:
-        if self._closed or (self.write_now and not self._waiting and self.write_now(message)):
-            return
-        self._waiting.append(message)
         if isinstance(message, bytes):
-            self._bytes += len(message)
-        self._wake_reader()
+            if (socket := self.direct) and message and not (socket.get_write_buffer_size() or socket.is_closing()):
+                return socket.write(b"%x\r\n%b\r\n" % (len(message), message))
+            self._bytes += len(message) * (not self._closed)
+        if not self._closed:
+            self._waiting.append(message)
+            self._wake_reader()
 
     def close(self, error: RequestError | None = None) -> None:
         """The reader gets what is waiting, and then the end or the error."""
@@ -63,7 +66,11 @@ class Outlet:
             if self._closed:
                 return None
             self._wake = asyncio.get_running_loop().create_future()
-            await self._wake
+            self.direct = self.socket
+            try:
+                await self._wake
+            finally:
+                self.direct = None
         message = self._waiting.popleft()
         if self._room:
             self._room.set()
@@ -73,5 +80,6 @@ class Outlet:
         return message()
 
     def _wake_reader(self) -> None:
+        self.direct = None
         if self._wake and not self._wake.done():
             self._wake.set_result(None)

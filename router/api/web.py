@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from router.api.outlet import Make, Outlet
+from router.api.outlet import Outlet
 from router.errors import Code, RequestError, invalid
 
 MOST_JSON_BYTES = 64 << 20
@@ -110,33 +110,15 @@ async def stream(
     response = make_response()
     try:
         await response.prepare(request)
-        write_now = _direct_writer(request, response)
+        chunked = response.headers.get("Transfer-Encoding") == "chunked"
         try:
             while message is not None:
                 if message:
                     await response.write(message)
-                    outlet.write_now = write_now  # only now have the headers gone
+                    outlet.socket = request.transport if chunked else None
                 message = await outlet.next()
         except RequestError as error:
             await response.write(encode_error(error))
     except ConnectionError:
         pass
-    finally:
-        outlet.write_now = None
     return response
-
-
-def _direct_writer(request: web.Request, response: web.StreamResponse) -> Callable[[Make | bytes], bool] | None:
-    """Writing from the worker's frame, without waking the handler's task, halves the cost of a token."""
-    transport = request.transport
-    if transport is None or response.headers.get("Transfer-Encoding") != "chunked":
-        return None
-
-    def write(message: Make | bytes) -> bool:
-        if transport.is_closing() or transport.get_write_buffer_size():
-            return False
-        if data := message if isinstance(message, bytes) else message():
-            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-        return True
-
-    return write

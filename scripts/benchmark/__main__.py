@@ -6,7 +6,7 @@ import tempfile
 
 import uvloop
 
-from scripts.benchmark import costs, failures, scale, stalls
+from scripts.benchmark import capacity, costs, failures, scale, stalls
 from tests.support.files import write_tiny_model
 
 PARTS = {
@@ -23,6 +23,7 @@ PARTS = {
     "stalls": stalls.stalls,
     "failover": failures.failover,
     "overload": failures.overload,
+    "capacity": capacity.capacity,
 }
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
