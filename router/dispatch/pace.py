@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from router.dispatch.service import Service
 
 _CHECK_S = 0.1
-_SHORTEST_HOLD_S, _LONGEST_HOLD_S = 0.015, 0.16
+_SHORTEST_HOLD_S, _LONGEST_HOLD_S = 0.015, 0.14
 _BUSY, _EASY = 0.6, 0.3  # shares of a core
 _LATE_S = 0.02  # shows a shortage of time even where others have the cores
 _FEW_STREAMS = 64  # under this, streaming is not what takes the time
