@@ -1,6 +1,7 @@
 """Dead workers, a dead router, and too much load."""
 
 import asyncio
+import gc
 import os
 import random
 import signal
@@ -73,8 +74,10 @@ async def _revival_s(router):
 
 
 async def overload(model):
-    """answers completed each second by four workers, as the offered load rises past their capacity of about 44"""
-    with router_on(model, 4, {}, SMALL) as router:
+    """answers completed each second by four workers, as the offered load rises far past their capacity"""
+    with router_on(model, 4, {}, SMALL) as router, ExitStack() as stack:
+        gc.disable()  # the client's own collections would be timed as slow health checks
+        stack.callback(gc.enable)
         for rate in (44, 55, 132):
             async with Client.of(router, "generate") as client:
                 client.ask = lambda *arguments, ask=client.ask: ask(*arguments, stream=False)

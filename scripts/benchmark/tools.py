@@ -145,6 +145,8 @@ class _Http(asyncio.Protocol):
         self.transport, self.done = transport, None
 
     def data_received(self, data):
+        if self.done.cancelled():
+            return
         if self._to_go is None:
             head, _, data = data.partition(b"\r\n\r\n")
             _, sized, length = head.lower().partition(b"content-length: ")
