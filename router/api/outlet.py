@@ -30,13 +30,14 @@ class Outlet:
         self._error: RequestError | None = None
 
     def put(self, message: Make | bytes) -> None:
+        if self._closed:
+            return
         if isinstance(message, bytes):
             if (socket := self.direct) and message and not (socket.get_write_buffer_size() or socket.is_closing()):
                 return socket.write(b"%x\r\n%b\r\n" % (len(message), message))
-            self._bytes += len(message) * (not self._closed)
-        if not self._closed:
-            self._waiting.append(message)
-            self._wake_reader()
+            self._bytes += len(message)
+        self._waiting.append(message)
+        self._wake_reader()
 
     def close(self, error: RequestError | None = None) -> None:
         """The reader gets what is waiting, and then the end or the error."""

@@ -55,12 +55,6 @@ def process(engine, spec):
 
 
 @pytest.fixture
-async def worker(process):
-    async with connect(process) as connection:
-        yield connection
-
-
-@pytest.fixture
 async def beam_worker(engine, spec, worker):
     """TensorRT-LLM's PyTorch backend serves one width only, so its beams need a worker of their own."""
     if spec.engine == "trtllm" and not spec.shape.build:

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from router.messages import Cancel, Failure, Warm, Weights
 from tests.support.files import ALL_MODULES, write_adapter
 from tests.support.reference import reference_tokens
-from tests.support.worker import connect, engine_spec, worker_process
+from tests.support.worker import engine_spec, worker_process
 
 PROMPT = [21518, 1380, 314]
 
@@ -28,12 +28,6 @@ def rewrite(adapter, change):
 def process(tiny_model):
     with worker_process(engine_spec("torch", tiny_model, max_seq_len=1024, kv_cache_tokens=2000)) as process:
         yield process
-
-
-@pytest.fixture
-async def worker(process):
-    async with connect(process) as connection:
-        yield connection
 
 
 @pytest.fixture
