@@ -41,6 +41,9 @@ class Caller:
 class Body(Protocol):
     """What a backend sends on. Each kind of backend has its own."""
 
+    def can_continue(self) -> bool:
+        """Whether its answer, if stopped now, could go on from there."""
+
     def rewind(self) -> bool:
         """Its worker was lost: get ready to go on at another, or return False if that could give a wrong answer."""
 
@@ -87,8 +90,11 @@ class Generation:
     made: "array[int]" = field(default_factory=lambda: array("I"))
     held: Delta | None = None  # all of an unstreamed answer so far
 
+    def can_continue(self) -> bool:
+        return len(self.made) <= self.resumable_tokens
+
     def rewind(self) -> bool:
-        if len(self.made) > self.resumable_tokens:
+        if not self.can_continue():
             if self.streamed:
                 return False
             self.made, self.held = array("I"), None

@@ -59,6 +59,8 @@ def _check_model(place: Place, model: Model) -> None:
     refuse(_OWN_WORKERS + _OWN_WORKERS_TOO, f"this is for our own workers, not for `engine: {model.engine}`; remove it")
     if adapters and adapters.pinned:
         raise Mistake((*place, "adapters", "pinned"), "only our own workers can keep an adapter warm; remove it")
+    if model.api_key and not model.api_key.isprintable():
+        raise Mistake((*place, "api_key"), "it holds a line break or another control character; remove that")
     if bool(model.urls) == bool(model.command):
         raise Mistake(place, f"`engine: {model.engine}` needs either `urls` or `command`")
     if model.command and "{port}" not in "".join(model.command):

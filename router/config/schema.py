@@ -36,6 +36,14 @@ class LatencyTargets(Section):
     first_token_s: Positive = 1.0
     prompt_token_s: Annotated[float, Meta(ge=0)] = 0.00005
     output_token_s: Positive = 0.05
+    pause_s: Annotated[float, Meta(ge=0)] = 2.0
+
+    def first_s(self, prompt_tokens: int) -> float:
+        return self.first_token_s + self.prompt_token_s * prompt_tokens
+
+    def rest_s(self, output_tokens: int) -> float:
+        """From the first token to the last. One prefill beside it would make a short answer miss a mean."""
+        return max(self.first_token_s, self.output_token_s * output_tokens)
 
 
 class Queue(Section):

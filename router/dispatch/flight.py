@@ -40,6 +40,7 @@ class Flight:
             watched=request.watched,
             workers=request.workers,
             pinned=request.pinned or caller.worker,
+            may_pause=request.body.can_continue,
             owner=self,
         )
         self.worker: Worker | None = None  # while it holds a lease
@@ -50,6 +51,7 @@ class Flight:
         self.stranded_s: float | None = None  # since when no worker that could serve it has been in service
         self.error: RequestError | None = None
         self.resumes = 0  # attempts that went on from tokens already made
+        self.pauses = 0
         self._progressed = False  # in this attempt
         self._strikes = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -69,11 +71,24 @@ class Flight:
         self._expire()
         worker.start(self)
 
+    def pause(self) -> None:
+        """It keeps its lease, while another adapter has its slot."""
+        assert self.worker
+        self.worker.cancel(self)
+        self.pauses += 1
+        self.id = next(_ids)  # tokens that were already on their way must not be taken for those that follow
+
+    def resume(self) -> None:
+        assert self.worker and self.worker.backend
+        self._progressed = False
+        self.worker.backend.start(self)
+
     def output(self, item: Any, tokens: int) -> None:
-        self.ticket.made += tokens
+        ticket = self.ticket
+        ticket.made += tokens
+        now = ticket.last_s = time.monotonic()
         if not self._progressed and self.worker:
             self._progressed = True
-            now = time.monotonic()
             self.first_token_s = self.first_token_s or now
             self.pool.first_token(self, now)
         if item is not None and self._receiver:

@@ -176,16 +176,21 @@ class Pool:
             self._waiting_bytes -= flight.request.size_bytes
 
     def _schedule(self) -> None:
-        for ticket in self.scheduler.assign(time.monotonic()):
+        moves = self.scheduler.assign(time.monotonic())
+        for ticket in moves.paused:
+            ticket.owner.pause()
+        for ticket in moves.resumed:
+            ticket.owner.resume()
+        for ticket in moves.started:
             assert ticket.worker
             self._stop_waiting(ticket.owner)
             ticket.owner.lease(self.workers[ticket.worker])
-        if self._waiting and self._tick is None:
+        if self._tick is None and self.scheduler.pending:
             self._tick = asyncio.get_running_loop().call_later(TICK_S, self._on_tick)
 
     def _schedule_soon(self) -> None:
         """One pass serves all that a frame brought."""
-        if self._waiting and self._next_pass is None:
+        if self._next_pass is None and self.scheduler.pending:
             self._next_pass = asyncio.get_running_loop().call_soon(self._on_next_pass)
 
     def _on_next_pass(self) -> None:

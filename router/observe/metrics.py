@@ -34,6 +34,7 @@ _MODEL_COUNTERS = {
     "output_tokens": ("output_tokens", "Tokens made"),
     "retries": ("retries", "Attempts after a request's first"),
     "resumes": ("resumes", "Retries that went on from tokens already made"),
+    "pauses": ("pauses", "Times that an answer was paused to lend its adapter's slot"),
 }
 _HISTOGRAMS = {
     "wait": ("queue_wait", "From arrival until a worker took the request, or it left the queue"),

@@ -64,7 +64,7 @@ class Observer:
         """Clients choose ids, so several requests may have the same. The latest is first."""
         flights = (flight for pool in self.service.pools.values() for flight in pool.flights)
         live = [flight for flight in flights if flight.request.caller.request_id == request_id]
-        live.sort(key=lambda flight: flight.id)
+        live.sort(key=lambda flight: flight.ticket.arrived_s)
         found = [*map(record_of, live[-_MOST_MATCHES:]), *(one for one in self._recent if one.id == request_id)]
         return sorted(found, key=lambda record: -record.time)[:_MOST_MATCHES]
 

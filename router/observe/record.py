@@ -33,6 +33,7 @@ class Record(Struct, gc=False):
     worker: str | None
     attempts: list[str]  # the worker of each
     resumes: int
+    pauses: int
     wait_s: float  # this and the next two: from its arrival
     first_token_s: float | None
     total_s: float
@@ -70,6 +71,7 @@ def record_of(flight: Flight) -> Record:
         flight.workers[-1] if flight.workers else None,
         flight.workers,
         flight.resumes,
+        flight.pauses,
         (flight.leased_s or until_s) - arrived_s,
         first_token_s,
         until_s - arrived_s,
@@ -85,13 +87,14 @@ def record_of(flight: Flight) -> Record:
 
 
 def _judge(record: Record, targets: LatencyTargets) -> bool | None:
-    first_s = targets.first_token_s + targets.prompt_token_s * record.prompt_tokens
+    first_s = targets.first_s(record.prompt_tokens)
     if record.outcome != "ok":
         # A client that gives up on a late first token is a miss too, or an overload would look healthy.
         gave_up = record.outcome == "cancelled" and (record.first_token_s or record.wait_s) > first_s
         return False if gave_up or record.outcome in FAULTS else None
     if record.first_token_s is not None:
-        return record.first_token_s <= first_s and (record.output_token_s or 0) <= targets.output_token_s
+        rest_s = record.total_s - record.first_token_s
+        return record.first_token_s <= first_s and rest_s <= targets.rest_s(record.output_tokens)
     if record.output_tokens:  # it came all at once
-        return record.total_s <= first_s + targets.output_token_s * (record.output_tokens - 1)
+        return record.total_s <= first_s + targets.rest_s(record.output_tokens)
     return None

@@ -27,7 +27,7 @@ class Tally:
         self.adapter_tiers: dict[str, int] = defaultdict(int)
         self.judged = self.within_target = 0
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
-        self.retries = self.resumes = 0
+        self.retries = self.resumes = self.pauses = 0
         self.wait = Histogram(_WAIT_S)
         self.first_token = Histogram(_WAIT_S)
         self.output_token = Histogram(_TOKEN_S)
@@ -46,6 +46,7 @@ class Tally:
         self.output_tokens += record.output_tokens
         self.retries += len(record.attempts) - 1
         self.resumes += record.resumes
+        self.pauses += record.pauses
         if record.adapter_tier:
             self.adapter_tiers[record.adapter_tier] += 1
         if record.first_token_s is not None:

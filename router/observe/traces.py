@@ -90,6 +90,6 @@ def _attributes(record: Record) -> dict[str, Any]:
         "error.type": None if record.outcome == "ok" else record.outcome,
         "router.request_id": record.id,
     }
-    for name in ("worker", "attempts", "resumes", "tenant", "adapter", "adapter_tier", "cached_tokens"):
+    for name in ("worker", "attempts", "resumes", "pauses", "tenant", "adapter", "adapter_tier", "cached_tokens"):
         attributes[f"router.{name}"] = getattr(record, name)
     return {name: value for name, value in attributes.items() if value not in (None, "", [])}

@@ -9,11 +9,12 @@ from router.scheduling.ticket import Ticket
 _AIM = 0.9  # of the first-token target; the rest is for what cannot be foreseen
 _MISS = 20  # a missed first token, in first-token targets
 _STRAIN_FROM = 0.9  # of the time that the token target allows
-_STRAIN = 100  # how steeply work gets dearer from there
+_STRAIN = 150  # how steeply work gets dearer from there
 _SLOT_PRICE_IDLE = 0.1  # of a slot-second, in seconds of waiting
-_SLOT_PRICE_FULL = 25  # the same, added when every slot is taken
+_SLOT_PRICE_FULL = 33  # the same, added when every slot is taken
 _COPY = 5  # a prefill or a load that another worker would be spared
-_LONE_SLOT = 0.6  # how much of a delay lengthens the hold on a slot with one request
+_LONE_SLOT = 0.35  # how much of a delay lengthens the hold on a slot with one request
+_PAUSED = 0.65  # the same, for a paused adapter
 _PACE = 0.4  # how much of a worker's token time counts in the time for which a slot is held
 _HEAT_S = 0.3  # requests for an adapter that come within this time share the price of its slot
 
@@ -58,7 +59,7 @@ class Costs:
             cost_s += others * work_s * (1 + _STRAIN * strain**2 if strain > 0 else 1)
 
             # Slot time. A hot adapter's slot never frees anyway, so work is cheap beside it and dear beside cold ones.
-            slot_s = _LONE_SLOT * load.lone_slots * work_s
+            slot_s = (_LONE_SLOT * load.lone_slots + _PAUSED * len(load.paused)) * work_s
             if adapter:
                 slot_s += load.slot_steps(ticket) * (rates.step_s + _PACE * token_s) / (1 + _HEAT_S * heat)
             cost_s += self._slot_price * slot_s

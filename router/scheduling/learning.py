@@ -1,13 +1,14 @@
 """What the scheduler learns as it runs: how fast workers are, how long answers are, and which adapters are hot."""
 
 import math
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from router.scheduling.ticket import Ticket
 
 _TRUSTED_SAMPLES = 8
-_HEAT_HALF_LIFE_S = 10.0
+_RUN_GAP_S = 0.85
 
 
 class Usage(NamedTuple):
@@ -89,19 +90,36 @@ def _bucket(ticket: Ticket) -> int:
 class Heat:
     """Recent requests a second, for each of `Ticket.topic`."""
 
-    def __init__(self) -> None:
+    def __init__(self, half_life_s: float) -> None:
+        self._half_life_s = half_life_s
         self._counts: dict[str | int, float] = {}
         self._halved_s = -math.inf
 
     def add(self, topic: str | int, now: float) -> None:
-        if now - self._halved_s > _HEAT_HALF_LIFE_S:
+        if now - self._halved_s > self._half_life_s:
             self._halved_s = now
             self._counts = {other: count / 2 for other, count in self._counts.items() if count > 1}
         self._counts[topic] = self._counts.get(topic, 0.0) + 1
 
     def rate(self, topic: str | int) -> float:
         """Not counting the request that asks."""
-        return max(0.0, self._counts.get(topic, 0.0) - 1) / (1.5 * _HEAT_HALF_LIFE_S)
+        return max(0.0, self._counts.get(topic, 0.0) - 1) / (1.5 * self._half_life_s)
+
+
+class Returns(Heat):
+    """The same, where a run of requests counts once: it says little about when the next will come."""
+
+    def __init__(self, half_life_s: float) -> None:
+        super().__init__(half_life_s)
+        self._in_run: OrderedDict[str | int, float] = OrderedDict()  # -> its latest request
+
+    def add(self, topic: str | int, now: float) -> None:
+        in_run = self._in_run
+        while in_run and now - next(iter(in_run.values())) > _RUN_GAP_S:
+            in_run.popitem(last=False)
+        if in_run.pop(topic, None) is None:
+            super().add(topic, now)
+        in_run[topic] = now
 
 
 class Turnover:
@@ -125,7 +143,8 @@ class Experience:
 
     rates: Rates = field(default_factory=Rates)
     lengths: Lengths = field(default_factory=Lengths)
-    heat: Heat = field(default_factory=Heat)
+    heat: Heat = field(default_factory=lambda: Heat(half_life_s=10))
+    returns: Returns = field(default_factory=lambda: Returns(half_life_s=30))
     turnover: Turnover = field(default_factory=Turnover)
     slot_waits: Mean = field(default_factory=lambda: Mean(0.0, 100))  # the share of starts that slots held up
     arrived_s: float = -math.inf  # the latest arrival

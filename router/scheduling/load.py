@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from router.scheduling.learning import Rates, Usage
-from router.scheduling.prefixes import PrefixCache
+from router.scheduling.prefixes import BLOCK_TOKENS, PrefixCache
 from router.scheduling.residency import Residency
 from router.scheduling.ticket import Ticket
 
@@ -43,6 +43,26 @@ class _Stay:
     meters: tuple[float, int, int]
 
 
+@dataclass(slots=True)
+class Pause:
+    """An adapter's answers, while they are out of their slot."""
+
+    tickets: dict[Ticket, int]  # -> the KV tokens kept for it
+    due_s: float  # any later, and they fall behind the token target
+    limit_s: float  # any later, and the pause is too long
+
+
+@dataclass(slots=True)
+class Lender:
+    """The running adapter that is best paused, if any can be."""
+
+    chosen_s: float
+    adapter: str = ""
+    worth_s: float = -math.inf
+    behind_s: float = -math.inf  # when, if paused now, it would fall behind the token target
+    priority: int = 0  # the best among its tickets
+
+
 class Load:
     def __init__(self, worker: str, capacity: Capacity, rates: Rates) -> None:
         self.worker = worker
@@ -53,7 +73,10 @@ class Load:
         self.adapters_seen: set[str] = set()  # kept only under a lifetime budget
         self.tickets: dict[Ticket, _Stay] = {}
         self.prefilling: set[Ticket] = set()
-        self.sequences = 0
+        self.sharers: dict[str, dict[Ticket, None]] = {}  # by adapter
+        self.paused: dict[str, Pause] = {}  # by adapter
+        self.lender: Lender | None = None  # kept until something changes
+        self.sequences = 0  # this and the next count paused tickets too, so they can always go on
         self.kv_tokens = 0
         self.lone_slots = 0.0  # roughly, the slots that one request holds alone: they free sooner if steps are faster
         self.drift = 0.0  # the logarithm of its times over a typical worker's
@@ -65,7 +88,6 @@ class Load:
         self._most_kv_tokens = capacity.kv_cache_tokens or _UNLIMITED
         cache_tokens = capacity.kv_cache_tokens or _GUESSED_CACHE_TOKENS
         self._prefixes = PrefixCache(cache_tokens if capacity.prefix_cache else 0)
-        self._sharers: dict[str, dict[Ticket, None]] = {}  # by adapter
         self._context_tokens = 0.0
         self._prefilled_s = -math.inf  # when it will be through the prompts that it has
         self._stalled = 0.0
@@ -88,7 +110,7 @@ class Load:
 
     def fits(self, ticket: Ticket) -> bool:
         """An idle worker takes anything, so that what can never fit gets the engine's error and does not wait."""
-        return not self.tickets or (
+        return not self.sequences or (
             self.sequences + ticket.sequences <= self._most_sequences
             and self.kv_tokens + self._kv_tokens(ticket) <= self._most_kv_tokens
         )
@@ -105,7 +127,8 @@ class Load:
     def slot_steps(self, ticket: Ticket) -> float:
         """For how many more steps a slot would be held, if the ticket ran here."""
         tokens = ticket.expected_tokens
-        if not (sharers := self._sharers.get(ticket.adapter)):
+        pause = self.paused.get(ticket.adapter)
+        if not (sharers := pause.tickets if pause else self.sharers.get(ticket.adapter)):
             return tokens
         left = max([other.expected_tokens - other.made for other in islice(reversed(sharers), 8)])
         return 0.7 * max(0.0, tokens - max(left, 0.0)) + 0.2 * tokens / len(sharers)  # lengths are only guesses
@@ -116,6 +139,9 @@ class Load:
     def step_s(self) -> float:
         """With no prompt in it."""
         return self.slowness * (self._rates.step_s + self._rates.context_token_s * self._context_tokens)
+
+    def token_s(self, now: float) -> float:
+        return self.step_s() / max(0.15, 1 - self.stalled(now))
 
     def stalled(self, now: float) -> float:
         """The share of its recent time that went on prompts and adapter loads."""
@@ -134,14 +160,15 @@ class Load:
         self._context_tokens += stay.context_tokens
         self._prefilled_s = now + backlog_s + stall_s
         self._stalled += stall_s / _RECENT_S
-        ticket.cached_tokens = self._prefixes.cached_tokens(ticket.blocks)
+        if not ticket.worker:  # as against going on from a pause
+            ticket.cached_tokens = self._prefixes.cached_tokens(ticket.blocks)
+            ticket.tier = self.adapters.tier(ticket.adapter) if ticket.adapter else None
         self._prefill_tokens += self._new_tokens(ticket)
         self._adapter_loads += self._lacks(ticket.adapter)
         self._prefixes.add(ticket.blocks)
         if ticket.adapter:
-            ticket.tier = self.adapters.tier(ticket.adapter)
             self.adapters.acquire(ticket.adapter)
-            self._sharers.setdefault(ticket.adapter, {})[ticket] = None
+            self.sharers.setdefault(ticket.adapter, {})[ticket] = None
             self._count_lone_slots()
             if self.capacity.adapter_lifetime:
                 self.adapters_seen.add(ticket.adapter)
@@ -156,7 +183,24 @@ class Load:
             self._learn(ticket, 1.5 if len(self.tickets) > 1 else 1.0, now)  # it may have come in mid-step
         stay.since_s, stay.made, stay.meters = now, ticket.made, self._meters()
 
+    def pause(self, adapter: str, now: float, due_s: float, limit_s: float) -> None:
+        kept = {ticket: self.tickets[ticket].kv_tokens for ticket in self.sharers[adapter]}
+        for ticket, kv_tokens in kept.items():
+            self.remove(ticket, now, True)
+            self.sequences += ticket.sequences
+            self.kv_tokens += kv_tokens
+        self.paused[adapter] = Pause(kept, due_s, limit_s)
+
+    def resume(self, adapter: str, now: float) -> list[Ticket]:
+        tickets = list(self.paused[adapter].tickets)
+        for ticket in tickets:
+            self.add(ticket, now)
+            self._forget_paused(ticket)
+        return tickets
+
     def remove(self, ticket: Ticket, now: float, completed: bool) -> None:
+        if ticket not in self.tickets:
+            return self._forget_paused(ticket)
         self._advance(now)
         stay = self.tickets[ticket]
         steps = (ticket.made - stay.made) / ticket.sequences
@@ -170,13 +214,22 @@ class Load:
             self._context_tokens, self._prefilled_s = 0.0, now
         if ticket.adapter:
             self.adapters.release(ticket.adapter)
-            del self._sharers[ticket.adapter][ticket]
-            if not self._sharers[ticket.adapter]:
-                del self._sharers[ticket.adapter]
+            del self.sharers[ticket.adapter][ticket]
+            if not self.sharers[ticket.adapter]:
+                del self.sharers[ticket.adapter]
             self._count_lone_slots()
+
+    def _forget_paused(self, ticket: Ticket) -> None:
+        kept = self.paused[ticket.adapter].tickets
+        self.sequences -= ticket.sequences
+        self.kv_tokens -= kept.pop(ticket)
+        if not kept:
+            del self.paused[ticket.adapter]
 
     def _new_tokens(self, ticket: Ticket) -> int:
         cached = self._prefixes.cached_tokens(ticket.blocks)
+        if ticket.worker:  # it was paused, so most of its answer is cached too
+            return max(0, ticket.prompt_tokens - cached) + BLOCK_TOKENS
         return max(0, ticket.prompt_tokens + ticket.made - (cached if cached >= _SHORTEST_PREFIX else 0))
 
     def _lacks(self, adapter: str) -> bool:
@@ -209,7 +262,7 @@ class Load:
         if self.tickets:
             self._context_seconds += self._context_tokens * (now - self._changed_s)
         self._stalled = self.stalled(now)
-        self._changed_s = now
+        self._changed_s, self.lender = now, None
 
     def _meters(self) -> tuple[float, int, int]:
         return self._context_seconds, self._prefill_tokens, self._adapter_loads

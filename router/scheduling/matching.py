@@ -13,6 +13,7 @@ from router.scheduling.cost import Costs
 from router.scheduling.learning import Experience
 from router.scheduling.load import Load
 from router.scheduling.ticket import Ticket
+from router.scheduling.turns import Turns
 from router.scheduling.waiting import Waiting
 
 _OVERDUE, _TIMELY, _LATE = range(3)
@@ -20,11 +21,11 @@ _Rank = tuple[float, ...]  # the priority, the tenant's turn, one of the three a
 _STANDING = 2
 
 # When a worker is given no more
-_PRESSURE = 0.96  # of the time that the token target allows
-_BACKLOG = 0.5  # of the first-token target, in prompts still to do
+_PRESSURE = 0.95  # of the time that the token target allows
+_BACKLOG = 0.25  # of the first-token target, in prompts still to do
 
 # Timely tickets against late ones
-_SLOT_ORDER = 5  # seconds further back in the queue, for each second of slot time
+_SLOT_ORDER = 10  # seconds further back in the queue, for each second of slot time
 _RESERVED_SLOTS = 0.05  # the share that late tickets leave free
 _SWAMPED = 0.5  # tickets that wait, for each that runs
 _OVERDUE_SHARE = 0.07  # overdue tickets that go first, for each other start; with no limit, overload makes all late
@@ -32,10 +33,11 @@ _MOST_CREDIT = 50  # of those, in a row
 _SLOT_LEAD = 2  # the slots that may have to free before one is an overdue ticket's
 
 # Waiting for a better worker, in first-token targets
-_WORTH_WAITING = 1  # the least saving
+_WORTH_WAITING = 3  # the least saving
 _LAST_CALL = 0.2  # with this much time left, take what there is,
 _LEAST_PATIENCE = 0.15  # unless others wait for that worker,
 _AWAITED = 0.5  # or did this long ago
+_LAST_TURN = 0.4  # with this much time left, stop waiting for a paused adapter's turn
 
 # The most that one pass does in vain
 _CLAIMS = 4
@@ -44,9 +46,16 @@ _LOOKS = 256  # at a worker, for a ticket that then goes on waiting
 
 class Matching:
     def __init__(
-        self, now: float, loads: list[Load], waiting: Waiting, targets: LatencyTargets, experience: Experience
+        self,
+        now: float,
+        loads: list[Load],
+        waiting: Waiting,
+        targets: LatencyTargets,
+        experience: Experience,
+        turns: Turns,
     ) -> None:
         self._now = now
+        self._turns = turns
         self._loads = loads
         self._waiting = waiting
         self._targets = targets
@@ -60,6 +69,7 @@ class Matching:
         # Slots are worth less when workers are short of room too.
         scarcity = used / (slots or 1) * (len(self._easy) / (len(loads) or 1)) ** 2
         self._costs = Costs(now, targets, experience, scarcity)
+        self._lending = used + sum([len(load.paused) for load in loads]) >= slots > 0
         self._slots_full = used + 1 >= 0.95 * slots > 0
         arriving = now - experience.arrived_s < targets.first_token_s
         self._spare_slots = slots - used - arriving * int(_RESERVED_SLOTS * slots)  # those that late tickets may take
@@ -83,6 +93,8 @@ class Matching:
                 return True  # its rank has changed
             if self._looks <= 0 and ticket not in strays and not ticket.pinned:
                 continue
+            if not overdue and self._awaits_turn(ticket):
+                continue
             if not (able := self._able(ticket, rank)):
                 self._claim(ticket, rank)
             elif load := self._choose(ticket, rank, able):
@@ -102,7 +114,7 @@ class Matching:
         experience = self._experience
         credit = experience.overdue_credit + (-1 if overdue else _OVERDUE_SHARE)
         experience.overdue_credit = min(max(credit, 0), _MOST_CREDIT)
-        waited = self._now - ticket.arrived_s > self._targets.first_token_s / 2
+        waited = bool(load.paused) or self._now - ticket.arrived_s > self._targets.first_token_s / 2
         experience.slot_waits.add(opens_slot and waited and self._slots_full and 2 * len(self._easy) > len(self._loads))
 
     def _front(self) -> tuple[set[Ticket], set[Ticket]]:
@@ -110,7 +122,9 @@ class Matching:
         if len(waiting) == 1:
             return set(waiting), set()
         joinable = {""}.union(*[load.adapters.running for load in self._easy]) if self._easy else set()
-        slot_free = any(load.adapters.free_slots for load in self._easy)
+        slot_free = any(
+            load.adapters.free_slots or load.paused or (self._lending and self._turns.pays(load)) for load in self._easy
+        )
         timely = slot_free or waiting.contested or ("" in joinable and "" in waiting.by_adapter)
         front = waiting.front(now, {load.worker for load in self._room}, joinable, timely)
         if not (slot_free or waiting.contested):
@@ -132,6 +146,15 @@ class Matching:
     @cached_property
     def _running(self) -> set[str]:
         return {""}.union(*[load.adapters.running for load in self._loads])
+
+    @cached_property
+    def _paused(self) -> set[str]:
+        return set().union(*[load.paused for load in self._loads]) - self._running
+
+    def _awaits_turn(self, ticket: Ticket) -> bool:
+        """Its adapter is paused, and the longer that lasts, the more requests share the next turn."""
+        left_s = ticket.start_by_s - self._now
+        return left_s > _LAST_TURN * self._targets.first_token_s and ticket.adapter in self._paused
 
     @cached_property
     def _swamped(self) -> bool:
@@ -177,6 +200,11 @@ class Matching:
                 for load in loads
                 if adapter in (running := load.adapters.running)
                 or (len(running) < load.adapters.gpu_slots and (may_open or not (running and load.capacity.gpu_slots)))
+                or (
+                    self._lending
+                    and not (standing == _LATE and adapter in load.paused)
+                    and self._turns.lends(load, ticket)
+                )
             ]
         able = [load for load in loads if load.fits(ticket) and load.may_run(ticket)]
         if claims:

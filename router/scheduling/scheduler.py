@@ -1,7 +1,7 @@
 """Holds each request until some worker can start it, and chooses request and worker together.
 
 docs/scheduling.md explains the whole. `waiting` is the queue, `load` the model of a worker, `cost` the price of a
-pairing, `matching` one pass, and `learning` what is measured along the way.
+pairing, `matching` one pass, `turns` the lending of slots, and `learning` what is measured along the way.
 """
 
 import math
@@ -15,14 +15,15 @@ from router.scheduling.load import Capacity, Load
 from router.scheduling.matching import Matching
 from router.scheduling.residency import Tier
 from router.scheduling.ticket import Ticket
+from router.scheduling.turns import Moves, Turns
 from router.scheduling.waiting import Waiting
 
-TICK_S = 0.02  # while tickets wait, `assign` is called this often even if nothing happens
+TICK_S = 0.02  # while any ticket is `pending`, `assign` is called this often even if nothing happens
 
 _OUTPUT_WEIGHT = 2  # of a token made, against a prompt token, in a tenant's use
 _NOISE = 0.2  # workers whose speeds differ by less count as equal
 _PATIENCE = 18  # first-token targets, after which a ticket is overdue
-_WORK_ORDER = 10  # seconds further back in the queue, for a second of an engine's time
+_WORK_ORDER = 20  # seconds further back in the queue, for a second of an engine's time
 _ADVICE_SHARE = 0.03
 
 
@@ -34,6 +35,11 @@ class Scheduler:
         self.waiting = Waiting()
         self.experience = Experience()
         self._turns = count(1)
+
+    @property
+    def pending(self) -> bool:
+        """Whether some ticket waits, to start or to go on."""
+        return bool(self.waiting) or any(load.paused for load in self.loads.values())
 
     def add_worker(self, worker: str, capacity: Capacity) -> Load:
         """The caller sets `open`, and corrects `adapters` and `adapters_seen` where the worker reports them."""
@@ -49,6 +55,8 @@ class Scheduler:
         experience, rates = self.experience, self.experience.rates
         experience.arrived_s = max(experience.arrived_s, ticket.arrived_s)
         experience.heat.add(ticket.topic, ticket.arrived_s)
+        if ticket.adapter:
+            experience.returns.add(ticket.adapter, ticket.arrived_s)
         tokens = ticket.expected_tokens = experience.lengths.expect(ticket)
         stall_s = ticket.stall_s = min([load.stall_s(ticket) for load in self.loads.values()], default=0.0)
         ticket.start_by_s = first_token_by_s(ticket, self.targets) - stall_s
@@ -66,27 +74,35 @@ class Scheduler:
         ticket.urgent, ticket.awaits, ticket.review_s = False, None, -math.inf
         self.waiting.add(ticket)
 
-    def assign(self, now: float) -> list[Ticket]:
-        """Return the tickets that start now, each with its `worker`. Call it after any other method."""
-        started: list[Ticket] = []
+    def assign(self, now: float) -> Moves:
+        """A ticket that starts gets its `worker`. Call this after any other method."""
+        turns = Turns(now, self.targets, self.experience.returns)
+        sharing = [load for load in self.loads.values() if load.paused]
+        for load in sharing:
+            turns.serve_due(load)
 
         def start(ticket: Ticket, load: Load) -> bool:
             self.waiting.remove(ticket)
+            if ticket.adapter in load.paused or (self.policy == "cost" and not load.has_slot(ticket)):
+                turns.open(load, ticket.adapter)
             load.add(ticket, now)
             ticket.worker, load.turn = load.worker, next(self._turns)
-            started.append(ticket)
+            turns.moves.started.append(ticket)
             return self.waiting.charge(ticket, ticket.prompt_tokens + _answer_charge(ticket))
 
         if self.waiting and self.policy == "cost":
-            Matching(now, list(self.loads.values()), self.waiting, self.targets, self.experience).run(start)
+            Matching(now, list(self.loads.values()), self.waiting, self.targets, self.experience, turns).run(start)
         else:
             while self.waiting and self._forward(now, start):
                 pass
-        return started
+        for load in sharing:
+            turns.fill(load)
+        return turns.moves
 
     def first_token(self, ticket: Ticket, now: float) -> None:
-        """The first since it was assigned. Called for watched tickets only."""
+        """The first since it was started or resumed. Called for watched tickets only."""
         assert ticket.worker
+        ticket.first_s = min(ticket.first_s, now)
         self.loads[ticket.worker].first_token(ticket, now)
 
     def release(self, ticket: Ticket, now: float, completed: bool) -> None:
@@ -119,7 +135,7 @@ class Scheduler:
         if (share := self.experience.slot_waits.value) < _ADVICE_SHARE:
             return None
         return (
-            f"{share:.0%} of recent requests waited for an adapter slot while workers had room; "
+            f"{share:.0%} of recent requests waited for an adapter slot, or borrowed one, while workers had room; "
             "raising adapters.gpu_slots would help more than anything else"
         )
 

@@ -1,7 +1,7 @@
 """What the scheduler knows of a request."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,10 +25,13 @@ class Ticket:
     watched: bool = True  # False where nothing is seen of the answer until it ends
     workers: frozenset[str] | None = None  # the only ones that have its adapter
     pinned: str | None = None  # the one worker that must run it, even if closed
+    may_pause: Callable[[], bool] = lambda: False  # whether, if stopped now, it could go on from there
     owner: Any = None  # the caller's own
 
     made: int = 0  # tokens so far, on every worker; the caller adds to it as they come
-    worker: str | None = None  # while it holds a lease
+    last_s: float = 0.0  # when the latest came; the caller sets this too
+    first_s: float = math.inf  # when the first came
+    worker: str | None = None  # while it holds a lease, even if paused
     costs_s: dict[str, float] | None = None  # what the workers that could have taken it would have cost
     tier: Tier | None = None  # where its adapter was when it got its worker
     cached_tokens: int = 0  # of its prompt, that we expect its latest worker to have

@@ -39,16 +39,18 @@ class Served:
     worker: int | None = None
     first_s: float = math.inf  # this and the next: infinite if it had not come when the replay stopped
     last_s: float = math.inf
+    pause_s: float = 0.0  # the longest
 
     @property
     def wait_s(self) -> float:
         return self.first_s - self.arrival.at_s
 
     def met(self, targets: LatencyTargets) -> bool:
-        arrival = self.arrival
-        rest_s = max(targets.first_token_s, targets.output_token_s * arrival.output_tokens)
-        first_s = targets.first_token_s + targets.prompt_token_s * arrival.prompt_tokens
-        return self.wait_s <= first_s and self.last_s - self.first_s <= rest_s
+        return (
+            self.wait_s <= targets.first_s(self.arrival.prompt_tokens)
+            and self.last_s - self.first_s <= targets.rest_s(self.arrival.output_tokens)
+            and self.pause_s <= targets.pause_s
+        )
 
 
 class Replay:
@@ -58,9 +60,11 @@ class Replay:
         self._host = host
         self._batchers: list[Batcher] = []
         self._tickets: dict[Work, Ticket] = {}
+        self._works: dict[Ticket, Work] = {}
         self._events: list[tuple[float, int]] = []
         self._due: set[int] = set()  # the workers, and the tick, that have an event to come
         self._stepping: set[int] = set()
+        self._stepped_s = [0.0] * host.gpus
         batch, kv_tokens, host_slots = host.max_batch_size, host.kv_cache_tokens, 4 * host.slots
         capacity = Capacity(batch, kv_tokens, host.reserves_max_tokens, True, host.slots, host_slots)
         for worker in range(host.gpus):
@@ -81,11 +85,16 @@ class Replay:
                     heapq.heappush(events, (arrival.at_s, _ARRIVAL))
             elif event >= 0 and not self._step(event, now):
                 continue
-            if now <= until_s:
-                for ticket in scheduler.assign(now):
-                    self._start(ticket, now)
-                if scheduler.waiting:
-                    self._wake(_TICK, now + TICK_S)
+            if now > until_s:
+                for ticket in list(scheduler.waiting):
+                    scheduler.release(ticket, now, False)
+            moves = scheduler.assign(now)
+            for ticket in moves.paused:
+                self._pause(ticket)
+            for ticket in moves.resumed + moves.started:
+                self._start(ticket, now)
+            if scheduler.pending:
+                self._wake(_TICK, now + TICK_S)
         return self.served
 
     def _wake(self, event: int, at_s: float) -> None:
@@ -98,6 +107,7 @@ class Replay:
         max_tokens = max(arrival.max_tokens or self._host.max_tokens, arrival.output_tokens)
         ticket = Ticket(arrival.at_s, arrival.prompt_tokens, max_tokens, adapter=arrival.adapter, blocks=arrival.blocks)
         ticket.tenant, ticket.priority, ticket.owner = arrival.tenant, arrival.priority, served
+        ticket.may_pause = lambda: True
         self.scheduler.submit(ticket)
 
     def _start(self, ticket: Ticket, now: float) -> None:
@@ -110,26 +120,43 @@ class Replay:
                 "raise --kv-cache-tokens"
             )
         worker = ticket.owner.worker = int(ticket.worker)
-        work = Work(0, ticket.prompt_tokens, output_tokens, kv_tokens, ticket.adapter, ticket.blocks)
-        self._tickets[work] = ticket
+        made = ticket.made
+        work = Work(0, ticket.prompt_tokens + made, output_tokens - made, kv_tokens, ticket.adapter, ticket.blocks)
+        self._tickets[work], self._works[ticket] = ticket, work
         self._batchers[worker].add(work)
         self._wake(worker, now)
+
+    def _pause(self, ticket: Ticket) -> None:
+        work = self._works.pop(ticket)
+        del self._tickets[work]
+        batcher = self._batchers[ticket.owner.worker]
+        self._count(ticket, work, batcher.made(work), self._stepped_s[ticket.owner.worker])
+        batcher.remove(work)
+
+    def _count(self, ticket: Ticket, work: Work, made: int, now: float) -> None:
+        ticket.made, ticket.last_s = work.prompt_tokens - ticket.prompt_tokens + made, now
 
     def _step(self, worker: int, now: float) -> bool:
         """End one step and begin the next. Return whether the scheduler was told anything."""
         batcher, tickets, speeds = self._batchers[worker], self._tickets, self._host.speeds
         first, last = batcher.finish_step() if worker in self._stepping else ([], [])
+        self._stepped_s[worker] = now
         for work in first:
             ticket = tickets[work]
-            ticket.made, ticket.owner.first_s = 1, now
+            ticket.owner.first_s = min(ticket.owner.first_s, now)
+            if ticket.made:
+                ticket.owner.pause_s = max(ticket.owner.pause_s, now - ticket.last_s)
+            self._count(ticket, work, 1, now)
             self.scheduler.first_token(ticket, now)
         for work in last:
             ticket = tickets.pop(work)
-            ticket.made, ticket.owner.last_s = work.answer_tokens, now
+            del self._works[ticket]
+            ticket.owner.last_s = now
+            self._count(ticket, work, work.answer_tokens, now)
             self.scheduler.release(ticket, now, True)
         if batcher.steps % _COUNTING_STEPS == 0:
             for work in batcher.decoding:
-                tickets[work].made = batcher.made(work)
+                self._count(tickets[work], work, batcher.made(work), now)
         if batcher.busy:
             self._stepping.add(worker)
             self._wake(worker, now + batcher.start_step() / (speeds[worker] if worker < len(speeds) else 1))

@@ -58,5 +58,7 @@ async def _offer(client, rate):
     for task in tasks:
         task.cancel()
     assert all(answer.whole for answer in answers)
-    times_s = [(answer.times_s[0] - started_s, answer.times_s[-1] - started_s) for answer in answers]
-    return [Served(arrival, None, *times) for arrival, times in zip(counted.values(), times_s, strict=True)]
+    return [
+        Served(arrival, None, one.times_s[0] - started_s, one.times_s[-1] - started_s, max(one.gaps_s, default=0))
+        for arrival, one in zip(counted.values(), answers, strict=True)
+    ]

@@ -82,7 +82,7 @@ async def scheduler(_):
             ended.made = 200
             under_test.release(ended, now, True)
         started_s = time.perf_counter()
-        started = under_test.assign(now)
+        started = under_test.assign(now).started
         passes_ms.append((time.perf_counter() - started_s) * 1e3)
         for ticket in started:
             ticket.made = 1

@@ -26,7 +26,8 @@ class Bench:
 
     def wait(self, seconds):
         self.now += seconds
-        return self.scheduler.assign(self.now)
+        self.moves = self.scheduler.assign(self.now)
+        return self.moves.started
 
     def finish(self, ticket, token_s=0.01):
         """Run it to its end, and return the tickets that start then."""

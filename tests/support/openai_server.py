@@ -27,6 +27,7 @@ MODE = {
     "hang": False,  # makes no tokens, though it answers probes
     "after": None,  # after this many tokens of a stream, does what `then` says
     "then": "cut",  # cut (in mid-event) | end | error | wait (until `after` changes)
+    "stops_at": None,  # the length of prompt and answer at which a stream ends by itself
     "drop_reused": False,  # closes a connection at its second request
     "newline": "\n",
     "padding": 0,  # bytes added to each event
@@ -137,6 +138,9 @@ class Mock:
         chat, mode = "messages" in body, self.mode
         prompt = "".join(str(m["content"]) for m in body["messages"]) if chat else str(body["prompt"])
         count = body.get("max_tokens") or body.get("max_completion_tokens") or 16
+        reason = "length"
+        if body.get("stream") and mode["stops_at"] and mode["stops_at"] - len(prompt) // 4 < count:
+            count, reason = mode["stops_at"] - len(prompt) // 4, "stop"
         text = answer(prompt, count, adapter)
         usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": count}
         usage["total_tokens"] = sum(usage.values())
@@ -177,7 +181,7 @@ class Mock:
                     request.transport.close()
                 return stream
             await step(size)
-            await send(choice(text[4 * at : 4 * (at + size)], "length" if at + size >= count else None))
+            await send(choice(text[4 * at : 4 * (at + size)], reason if at + size >= count else None))
             self.sent += 1
         if (body.get("stream_options") or {}).get("include_usage"):
             await send({"choices": [], "usage": usage})

@@ -21,6 +21,7 @@ import yaml
 
 COMMAND = [sys.executable, "-m", "router"]
 FAST = {"step_s": 0.001, "disk_load_s": 0.002}  # a sim engine's arguments
+LENDING = {"first_token_s": 600, "output_token_s": 10, "pause_s": 60}  # targets that every answer is far ahead of
 
 _port_locks = []
 
@@ -151,6 +152,10 @@ class Router:
 
     def status(self):
         return http(f"{self.metrics_url}/admin/status").json
+
+    def pauses(self):
+        lines = http(f"{self.metrics_url}/metrics").body.decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("router_pauses_total"))
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

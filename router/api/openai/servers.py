@@ -62,7 +62,7 @@ async def forward(http: web.Request, client: Client, target: Target, body: dict[
     call = Call(
         route=route,
         query=f"?{query}" if (query := http.rel_url.raw_query_string) else "",
-        headers=end_to_end(http.headers, *(KEY_HEADERS if client.has_key else ())),
+        headers=end_to_end(http.headers.items(), "content-encoding", *(KEY_HEADERS if client.has_key else ())),
         fields=body,
         model=model,
         exact=not target.adapter and model not in client.service.names,
@@ -92,7 +92,7 @@ async def forward(http: web.Request, client: Client, target: Target, body: dict[
     finally:
         flight.cancel()
         del call.move_on  # leaves no cycle to collect
-        if transcript.usage and len(flight.workers) == 1:
+        if transcript.usage and len(flight.workers) == 1 and not flight.pauses:
             ratios.prompt.learn(size.characters, transcript.usage.prompt_tokens)
             ratios.answer.learn(transcript.characters, transcript.usage.completion_tokens)
 

@@ -2,26 +2,26 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
-from aiohttp import ClientResponse
-
+from router.adapters.adapter import Adapter
 from router.adapters.catalogue import Catalogue
 from router.backends.base import Attempt, Watcher
 from router.backends.openai.call import Call, Head, Lost, Unable
-from router.backends.openai.connection import NETWORK_ERRORS, Connection, Unreachable, end_to_end, read_all
+from router.backends.openai.connection import Connection, Unreachable, end_to_end
 from router.backends.openai.dialects import translate
-from router.backends.openai.events import Relay, Rewrite, renaming, usage_of
+from router.backends.openai.events import Relay, Shortened, renaming, usage_of
 from router.backends.openai.health import Health, Phase
+from router.backends.openai.line import Line
 from router.backends.openai.loader import Loader
-from router.backends.openai.resume import Continuation, cannot_continue
+from router.backends.openai.resume import CannotContinue, Continuation
 from router.config.schema import Model
 from router.errors import Code, RequestError
 
 log = logging.getLogger(__name__)
 
-_LINGER_S = 1.0
 _CODES = {  # for the counts and the log; the client gets the server's own answer
     401: Code.UNAUTHENTICATED,
     403: Code.PERMISSION_DENIED,
@@ -36,6 +36,13 @@ class _Exchange:
     call: Call
     phase: Phase
     task: "asyncio.Task[None] | None" = None
+    line: Line | None = None
+
+    def hang_up(self) -> None:
+        """This is what stops the server's work."""
+        if self.line:
+            self.line.close()
+            self.line = None
 
 
 class OpenAiBackend:
@@ -49,7 +56,7 @@ class OpenAiBackend:
         try:
             await self._health.run()
         finally:
-            await self._connection.close()
+            self._connection.close()
 
     def start(self, attempt: Attempt) -> None:
         request = attempt.request
@@ -58,8 +65,9 @@ class OpenAiBackend:
         exchange.task = asyncio.create_task(self._serve(exchange))
 
     def cancel(self, attempt: Attempt) -> None:
-        """Closing its connection is what stops the work."""
         if (exchange := self._exchanges.pop(attempt.id, None)) and exchange.task:
+            exchange.call.paused = True  # unless it is rewound, or never starts again
+            exchange.hang_up()
             exchange.task.cancel()
 
     def _phases(self) -> list[Phase]:
@@ -80,6 +88,8 @@ class OpenAiBackend:
         except Exception:  # its lease must end, whatever happened
             log.exception("a request could not be relayed")
             outcome = RequestError(Code.INTERNAL, "the router could not relay the request; its log says why")
+        finally:
+            exchange.hang_up()
         exchange.task = None
         if self._exchanges.pop(attempt.id, None):
             attempt.lost(str(outcome), outcome.suspect) if isinstance(outcome, Lost) else attempt.finish(outcome)
@@ -89,84 +99,82 @@ class OpenAiBackend:
         adapter, offer = attempt.request.adapter, self._health.offer
         fields = translate(call, adapter, attempt.request.caller, offer)
         to_load = adapter if adapter and adapter.weights and offer.kind == "vllm" else None
-        rewrite, made_before = renaming(fields["model"], call.model), 0
         if call.transcript.begun:
-            if to_load:
-                self._loader.forget(fields["model"])  # it may have restarted
-                await self._loader.load(to_load)
-            continuation = Continuation(call, fields)
-            await continuation.count(self._connection)
-            fields, rewrite, made_before = continuation.fields, continuation.rewrite, continuation.made
-            if fields["max_tokens"] <= 0:
-                return attempt.output(rewrite(continuation.last_events()), 0)
+            return await self._continue(exchange, fields, to_load)
         for again in (False, True):
             if to_load:
                 await self._loader.load(to_load)
-            async with await self._send(exchange, fields) as response:
-                if response.status != 404 or not to_load or again:
-                    return await self._answer(exchange, response, rewrite, made_before)
+            line = await self._send(exchange, fields)
+            if line.status != 404 or not to_load or again:
+                return await self._answer(exchange, line, Relay(attempt, call, renaming(fields["model"], call.model)))
             self._loader.forget(fields["model"])  # it has restarted, and lost the adapter
 
-    async def _send(self, exchange: _Exchange, fields: dict[str, Any]) -> ClientResponse:
+    async def _continue(self, exchange: _Exchange, fields: dict[str, Any], to_load: Adapter | None) -> None:
+        attempt, call = exchange.attempt, exchange.call
+        if call.paused and (rest := Continuation(call, fields)).skip_count():  # a count would lengthen the pause
+            both = self._send(exchange, rest.fields), rest.count_prompt(self._connection)
+            line, error = await asyncio.gather(*both, return_exceptions=True)
+            if isinstance(line, Line) and not error:
+                with suppress(Shortened, CannotContinue):
+                    return await self._answer(exchange, line, Relay(attempt, call, rest.rewrite, shortened=True), rest)
+            exchange.hang_up()
+        if to_load:
+            self._loader.forget(fields["model"])  # it may have restarted
+            await self._loader.load(to_load)
+        rest = Continuation(call, fields)
+        await rest.count(self._connection)
+        if rest.fields["max_tokens"] <= 0:
+            return attempt.output(rest.rewrite(rest.last_events()), 0)
+        await self._answer(exchange, await self._send(exchange, rest.fields), Relay(attempt, call, rest.rewrite), rest)
+
+    async def _send(self, exchange: _Exchange, fields: dict[str, Any]) -> Line:
+        exchange.hang_up()
         call = exchange.call
         headers = [*call.headers, ("x-request-id", exchange.attempt.request.caller.request_id)]
-        return await self._connection.send(call.route + call.query, fields, headers)
+        exchange.line = await self._connection.send(call.route + call.query, fields, headers)
+        return exchange.line
 
-    async def _answer(
-        self, exchange: _Exchange, response: ClientResponse, rewrite: Rewrite | None, made_before: int
-    ) -> None:
-        attempt, call, status = exchange.attempt, exchange.call, response.status
+    async def _answer(self, exchange: _Exchange, line: Line, relay: Relay, rest: Continuation | None = None) -> None:
+        call, status = exchange.call, line.status
         transcript = call.transcript
         self._health.answered(status)
         if status in (502, 503) or (status == 429 and call.move_on()):
             raise Lost(f"it answered {status}", suspect=status != 429)
-        streamed = status == 200 and response.content_type == "text/event-stream"
+        streamed = status == 200 and line.header("content-type").lower().startswith("text/event-stream")
         if not transcript.begun:
-            call.head = Head(status, end_to_end(response.headers), streamed)
+            call.head = Head(status, end_to_end(line.headers), streamed)
         elif not streamed:
-            raise cannot_continue(f"answered {status}")
+            raise CannotContinue(f"answered {status}")
         if streamed:
-            await self._relay(exchange, response, Relay(attempt, call, rewrite))
+            await self._relay(exchange, line, relay)
         else:
-            body = await read_all(response)
-            call.ending = rewrite(body) if rewrite else body
+            body = await line.read()
+            call.ending = relay.rewrite(body) if relay.rewrite else body
+        self._connection.release(line)
+        exchange.line = None
+        if not streamed:
             if status >= 300:
                 code = _CODES.get(status, Code.INVALID_ARGUMENT if status < 500 else Code.INTERNAL)
                 raise RequestError(code, f"the server answered {status}")
             self._health.progressed = True
             transcript.usage = usage_of(body)
-        if transcript.usage and transcript.usage.completion_tokens:
-            attempt.output(None, made_before + transcript.usage.completion_tokens - transcript.tokens)
-        # Before the linger, or a client that hangs up at [DONE] would count as having cancelled.
-        del self._exchanges[attempt.id]
-        attempt.finish()
-        if response.connection:
-            await _linger(response)
+        if transcript.usage and (made := transcript.usage.completion_tokens):
+            exchange.attempt.output(None, made + (rest.made if rest else 0) - transcript.tokens)
 
-    async def _relay(self, exchange: _Exchange, response: ClientResponse, relay: Relay) -> None:
-        health, reader, read = self._health, exchange.call.reader, response.content.readany
-        while not relay.done:
-            try:
-                data = await read()
-            except NETWORK_ERRORS:
-                return relay.end(clean=False)
-            if not data:
-                return relay.end(clean=True)
+    async def _relay(self, exchange: _Exchange, line: Line, relay: Relay) -> None:
+        health, reader = self._health, exchange.call.reader
+
+        def feed(data: bytes) -> bool:
             if relay.feed(data) and relay.flowing:
                 health.progressed = True
                 exchange.phase = Phase.DECODE
-            if reader.full:
-                exchange.phase = Phase.UNSEEN
-                await reader.room()
-                exchange.phase = Phase.DECODE
+            return relay.done or reader.full
 
-
-async def _linger(response: ClientResponse) -> None:
-    """The end of the body follows [DONE] at once, and only then can the connection be used again."""
-    timer = asyncio.get_running_loop().call_later(_LINGER_S, response.close)
-    try:
-        await response.content.readany()
-    except NETWORK_ERRORS:
-        pass
-    finally:
-        timer.cancel()
+        while await line.stream(feed) and not relay.done:
+            exchange.phase = Phase.UNSEEN
+            line.hold(True)
+            await reader.room()
+            line.hold(False)
+            exchange.phase = Phase.DECODE
+        if not relay.done:
+            relay.end(clean=line.ended)

@@ -10,7 +10,7 @@ from router.errors import RequestError
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 
-Headers = list[tuple[str, str]]
+Headers = list[tuple[str, str]]  # names are in lower case
 
 
 class Lost(Exception):
@@ -46,8 +46,13 @@ class Call:
     transcript: Transcript
     move_on: Callable[[], bool] = field(init=False)  # steers it to servers not yet tried, if there are any
     head: Head | None = None
+    paused: bool = False  # its next attempt is on the server that had its last
     ending: bytes | None = None  # an unstreamed answer, or the server's own error event
+
+    def can_continue(self) -> bool:
+        return self.transcript.can_continue()
 
     def rewind(self) -> bool:
         self.move_on()
-        return not self.transcript.begun or self.transcript.can_continue()
+        self.paused = False
+        return not self.transcript.begun or self.can_continue()

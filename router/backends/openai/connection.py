@@ -1,96 +1,107 @@
 """HTTP to one server."""
 
+import asyncio
+import os
+import ssl
+import time
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Iterable
 
-import aiohttp
 import msgspec
 from yarl import URL
 
 from router.backends.openai.call import Headers, Lost
+from router.backends.openai.line import Line
 
 _CONNECT_S = 5.0
 _IDLE_S = 4.0  # uvicorn and llama.cpp close an idle connection after 5 s
 _NOT_PASSED_ON = {
     *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"),
     *("te", "trailer", "transfer-encoding", "upgrade"),
-    *("host", "expect", "accept-encoding", "content-encoding", "content-length", "x-request-id"),  # we set our own
+    *("host", "expect", "accept-encoding", "content-length", "x-request-id"),  # we set our own
 }
-
-NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-_NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 class Unreachable(Lost):
     pass
 
 
-def end_to_end(headers: Mapping[str, str], *also_dropped: str) -> Headers:
-    named = headers.get("connection", "").lower().replace(" ", "").split(",")
-    dropped = _NOT_PASSED_ON.union(named, also_dropped)
-    return [
-        (name, value)
-        for name, value in headers.items()
-        if (lower := name.lower()) not in dropped and not lower.startswith("x-router-")
-    ]
-
-
-def describe(error: BaseException) -> str:
-    """For clients too, so it holds no address."""
-    return getattr(error, "strerror", None) or type(error).__name__
+def end_to_end(headers: Iterable[tuple[str, str]], *also_dropped: str) -> Headers:
+    pairs = [(name.lower(), value) for name, value in headers]
+    dropped = _NOT_PASSED_ON.union(also_dropped)
+    for name, value in pairs:
+        if name == "connection":
+            dropped.update(value.lower().replace(" ", "").split(","))
+    return [pair for pair in pairs if pair[0] not in dropped and not pair[0].startswith("x-router-")]
 
 
 class Connection:
     def __init__(self, address: str, api_key: str | None) -> None:
-        url = URL(address)
-        self._root = str(url.with_user(None)).rstrip("/").removesuffix("/v1")
-        self._own_headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        url = self._url = URL(address)
+        self._root = url.raw_path.rstrip("/").removesuffix("/v1")
+        own = {"host": url.host_port_subcomponent, "content-type": "application/json", "accept-encoding": "identity"}
         if api_key:
-            self._own_headers["Authorization"] = f"Bearer {api_key}"
+            own["authorization"] = f"Bearer {api_key}"
         elif url.user:
             login = b64encode(f"{url.user}:{url.password or ''}".encode())
-            self._own_headers["Authorization"] = f"Basic {login.decode()}"
-        self._replaced = {name.lower() for name in self._own_headers}
-        self._kept_alive = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S))
-        self._fresh = _session(aiohttp.TCPConnector(limit=0, force_close=True))
+            own["authorization"] = f"Basic {login.decode()}"
+        self._tls = ssl.create_default_context() if url.scheme == "https" else None
+        self._replaced = set(own)
+        self._own_headers = "".join(f"{name}: {value}\r\n" for name, value in own.items())
+        self._idle: dict[Line, float] = {}  # -> since when; the latest is last
 
-    async def close(self) -> None:
-        await self._kept_alive.close()
-        await self._fresh.close()
+    def close(self) -> None:
+        while self._idle:
+            self._idle.popitem()[0].close()
 
-    async def send(self, path: str, body: object = None, headers: Headers | None = None) -> aiohttp.ClientResponse:
-        """A POST if it has a body. Raises Lost if no answer begins."""
-        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        url = URL(self._root + path, encoded=True)
-        sent = [*(pair for pair in headers or () if pair[0].lower() not in self._replaced), *self._own_headers.items()]
-        reached = False
-        # The server may have closed an idle connection just as we used it.
-        for session in (self._kept_alive, self._fresh):
+    async def send(self, path: str, body: object = None, headers: Headers | None = None) -> Line:
+        """A POST if it has a body. Raises Lost if no answer begins. The caller releases or closes the line."""
+        method, data = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
+        passed = "".join([f"{name}: {value}\r\n" for name, value in headers or () if name not in self._replaced])
+        head = f"{method} {self._root}{path} HTTP/1.1\r\n{self._own_headers}{passed}content-length: {len(data)}\r\n\r\n"
+        request = head.encode(errors="surrogateescape") + data
+        for again in (False, True):  # the server may have closed an idle connection just as we used it
+            line = (not again and self._reuse()) or await self._connect(suspect=again)
             try:
-                return await session.request(method, url, data=data, headers=sent, allow_redirects=False)
-            except _NOT_CONNECTED as error:
-                cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-                raise Unreachable(f"no connection: {describe(cause)}", suspect=reached) from error
-            except NETWORK_ERRORS as error:
-                reached, reason = True, describe(error)
-        raise Lost(f"it gave no answer: {reason}")
+                if await line.ask(request):
+                    return line
+            except asyncio.CancelledError:
+                line.close()
+                raise
+        raise Lost("it gave no answer")
 
     async def fetch(self, path: str, body: object = None, headers: Headers | None = None) -> tuple[int, bytes]:
-        async with await self.send(path, body, headers) as response:
-            return response.status, await read_all(response)
+        line = await self.send(path, body, headers)
+        try:
+            return line.status, await line.read()
+        finally:
+            self.release(line) if line.ended else line.close()
 
+    def release(self, line: Line) -> None:
+        """The end of its body may be still to come: it follows [DONE], but not always in one packet."""
+        if line.ended and not line.reusable:
+            return line.close()
+        self._idle[line] = time.monotonic()
 
-async def read_all(response: aiohttp.ClientResponse) -> bytes:
-    try:
-        return await response.read()
-    except NETWORK_ERRORS as error:
-        raise Lost(f"its answer was cut: {describe(error)}") from error
+    def _reuse(self) -> Line | None:
+        idle, stale_s = self._idle, time.monotonic() - _IDLE_S
+        while idle and idle[oldest := next(iter(idle))] < stale_s:
+            del idle[oldest]
+            oldest.close()
+        for line in reversed(idle):
+            if line.reusable:
+                del idle[line]
+                return line
+        return None
 
-
-def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=connector,
-        cookie_jar=aiohttp.DummyCookieJar(),  # or one client's cookie would go out with another's request
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
-        skip_auto_headers=("Accept", "User-Agent"),
-    )
+    async def _connect(self, suspect: bool) -> Line:
+        url, loop = self._url, asyncio.get_running_loop()
+        opening = loop.create_connection(Line, url.raw_host or "", url.port or 80, ssl=self._tls)
+        try:
+            return (await asyncio.wait_for(opening, _CONNECT_S))[1]
+        except (OSError, asyncio.TimeoutError) as error:
+            # For clients too, so it holds no address.
+            reason = (
+                os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else type(error).__name__
+            )
+            raise Unreachable(f"no connection: {reason}", suspect) from error

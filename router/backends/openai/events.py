@@ -1,5 +1,6 @@
 """Reads a server's event stream just enough to count its tokens and to know how it ended."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ Rewrite = Callable[[bytes], bytes]
 
 _LAST_OF_A_RESPONSE = ("response.completed", "response.incomplete", "response.failed")
 _UNAVAILABLE = (502, 503, "unavailable")
+_AT_THE_LIMIT = re.compile(rb'"finish_reason":\s*"length"')
 _MOST_HELD_BYTES = 1 << 16
 
 
@@ -65,15 +67,20 @@ def renaming(theirs: str, ours: str) -> Rewrite | None:
     return lambda data: data.replace(tight, new).replace(spaced, new)
 
 
+class Shortened(Exception):
+    """The stream has reached a `max_tokens` that was set lower than the client's."""
+
+
 class Relay:
     """One attempt's stream."""
 
-    __slots__ = ("_attempt", "_call", "_held", "_part", "_rewrite", "done", "flowing")
+    __slots__ = ("_attempt", "_call", "_held", "_part", "_shortened", "done", "flowing", "rewrite")
 
-    def __init__(self, attempt: Attempt, call: Call, rewrite: Rewrite | None) -> None:
+    def __init__(self, attempt: Attempt, call: Call, rewrite: Rewrite | None, shortened: bool = False) -> None:
         self._attempt = attempt
+        self._shortened = shortened
         self._call = call
-        self._rewrite = rewrite
+        self.rewrite = rewrite
         self._part = b""  # of an event
         self._held = b""  # what came before the first token; while we hold it, the request can still start again
         self.flowing = False
@@ -88,6 +95,8 @@ class Relay:
         events = data.split(b"\n\n")
         if part := events.pop():
             self._part, data = part, data[: -len(part)]
+        if self._shortened and _AT_THE_LIMIT.search(data):
+            raise Shortened
         transcript, alive = self._call.transcript, False
         before = transcript.events + transcript.finishes
         for index, event in enumerate(events):
@@ -116,7 +125,7 @@ class Relay:
                 self.done = True
             else:
                 transcript.events += 1
-                transcript.pieces = None
+            transcript.pieces = None
             return None
         for choice in event.choices or ():
             text = choice.text
@@ -149,8 +158,8 @@ class Relay:
                 return
             data, self._held = self._held, b""
             self.flowing = transcript.begun = True
-        if self._rewrite:
-            data = self._rewrite(data)
+        if self.rewrite:
+            data = self.rewrite(data)
         told = transcript.tokens
         transcript.tokens = max(transcript.events, int(transcript.characters * transcript.tokens_per_character))
         self._attempt.output(data, transcript.tokens - told)
@@ -160,5 +169,5 @@ class Relay:
         code = error.get("code") if isinstance(error, dict) else None
         if code in _UNAVAILABLE:
             raise Lost("it ended its stream as unavailable")
-        self._call.ending = event + b"\n\n"
+        self._call.ending, self._call.transcript.pieces = event + b"\n\n", None
         raise RequestError(Code.INTERNAL, "the server ended its stream with an error")

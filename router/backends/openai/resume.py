@@ -1,4 +1,4 @@
-"""Continues a streamed completion on another server, so that the client sees one answer."""
+"""Continues a streamed completion, after a pause or on another server, so that the client sees one answer."""
 
 from typing import Any
 
@@ -9,23 +9,40 @@ from router.backends.openai.connection import Connection
 from router.backends.openai.events import DONE, usage_of
 from router.errors import Code, RequestError
 
+_LEAST_UNCOUNTED = 64
+
+
+class CannotContinue(RequestError):
+    def __init__(self, why: str) -> None:
+        super().__init__(Code.UNAVAILABLE, f"the answer was interrupted, and the server that was to go on {why}")
+
 
 class Continuation:
-    """We have no tokenizer, and an event may hold several tokens, so the new server is asked to count them."""
+    """We have no tokenizer, and an event may hold several tokens, so the server is asked to count them."""
 
     def __init__(self, call: Call, fields: dict[str, Any]) -> None:
         self._call = call
         self._first = msgspec.json.decode(call.transcript.first_event)
         self._original = fields
-        self._prompt_tokens = self.made = 0
-        self.fields = fields | {"prompt": fields["prompt"] + "".join(call.transcript.pieces or ())}
+        self._text = "".join(call.transcript.pieces or ())
+        self.made = call.transcript.events  # the least that it can be
+        self.fields = fields | {"prompt": fields["prompt"] + self._text}
+
+    def skip_count(self) -> bool:
+        """Ask only for as many tokens as are surely left, if that is worth a request. No token is under a byte."""
+        left = self._original["max_tokens"] - len(self._text.encode())
+        self.fields["max_tokens"] = left
+        return bool(left >= _LEAST_UNCOUNTED)
 
     async def count(self, connection: Connection) -> None:
         # One after the other, so that with a prefix cache these and the request itself share one prefill.
-        self._prompt_tokens = await self._length(connection, self._original)
-        longer = await self._length(connection, self.fields)
-        self.made = max(longer - self._prompt_tokens, self._call.transcript.events)
-        self.fields["max_tokens"] -= self.made
+        await self.count_prompt(connection)
+        self._note_length(await self._length(connection, self.fields))
+        self.fields["max_tokens"] = self._original["max_tokens"] - self.made
+
+    async def count_prompt(self, connection: Connection) -> None:
+        transcript = self._call.transcript
+        transcript.prompt_tokens = transcript.prompt_tokens or await self._length(connection, self._original)
 
     def rewrite(self, events: bytes) -> bytes:
         return b"".join(self._rewrite(event) + b"\n\n" for event in events.split(b"\n\n")[:-1])
@@ -46,8 +63,12 @@ class Continuation:
         if status in (429, 502, 503):
             raise Lost(f"it answered {status}", suspect=status != 429)
         if status != 200 or not (usage := usage_of(body)) or usage.prompt_tokens is None:
-            raise cannot_continue(f"did not count the tokens so far (status {status})")
+            raise CannotContinue(f"did not count the tokens so far (status {status})")
         return usage.prompt_tokens
+
+    def _note_length(self, tokens: int) -> None:
+        """Of the prompt and the text so far."""
+        self.made = max(self.made, tokens - self._call.transcript.prompt_tokens)
 
     def _rewrite(self, event: bytes) -> bytes:
         try:
@@ -57,11 +78,8 @@ class Continuation:
         body |= {name: self._first[name] for name in ("id", "created") if name in self._first}
         body["model"] = self._call.model
         if isinstance(usage := body.get("usage"), dict):
+            self._note_length(usage.get("prompt_tokens") or 0)
             made = (usage.get("completion_tokens") or 0) + self.made
-            prompt = self._prompt_tokens
+            prompt = self._call.transcript.prompt_tokens
             body["usage"] = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
         return b"data: " + msgspec.json.encode(body)
-
-
-def cannot_continue(why: str) -> RequestError:
-    return RequestError(Code.UNAVAILABLE, f"the server failed in mid-answer, and the next one {why}")

@@ -41,6 +41,7 @@ class Transcript:
     tokens: int = 0  # as told to the scheduler
     finishes: int = 0
     usage: Usage | None = None
+    prompt_tokens: int = 0  # by a server's count, once the answer has had to be continued
 
     @property
     def wants_usage(self) -> bool:
@@ -56,7 +57,7 @@ class Transcript:
             return False
         if any(value not in (None, _NEUTRAL.get(name)) for name, value in fields.items() if name not in _CARRIED_OVER):
             return False
-        return not _may_span_the_cut(fields.get("stop") or [], "".join(self.pieces))
+        return not (fields.get("stop") and _may_span_the_cut(fields["stop"], "".join(self.pieces)))
 
 
 def _may_span_the_cut(stop: object, text: str) -> bool:

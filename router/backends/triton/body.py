@@ -32,6 +32,9 @@ class Forward:
     stopped: bool = False
     move_on: Callable[[], bool] = lambda: False  # steers it to servers not yet tried, if there are any
 
+    def can_continue(self) -> bool:
+        return False
+
     def rewind(self) -> bool:
         self.sent = False
         self.move_on()

@@ -1,0 +1,111 @@
+"""Answers that are ahead of their target lend their slots."""
+
+from itertools import takewhile
+
+import pytest
+
+from router.config.schema import LatencyTargets
+from router.simulation.replay import Host, Replay
+from router.simulation.traffic import Mix
+from tests.scheduling.bench import Bench
+
+
+def make(bench, ticket, tokens):
+    """Quickly, so that it is ahead of the target."""
+    bench.now += 0.01
+    ticket.made += 1
+    bench.scheduler.first_token(ticket, bench.now)
+    bench.now += 0.005 * tokens
+    ticket.made, ticket.last_s = ticket.made + tokens, bench.now
+
+
+def running_ahead(returns=12, tokens=100, capacity=None, **fields):
+    """A worker whose one slot is held by an adapter that often returns."""
+    bench = Bench(gpu_slots=1, **capacity or {})
+    for _ in range(returns):
+        bench.serve(adapter="warm", token_s=0.005)
+        bench.wait(1)
+    ticket = bench.send(**{"max_tokens": 900, "adapter": "warm", "may_pause": lambda: True} | fields)
+    make(bench, ticket, tokens)
+    return bench, ticket
+
+
+def test_an_answer_lends_its_slot_and_goes_on_when_that_is_free():
+    bench, lender = running_ahead()
+    kv_tokens = bench.loads["w0"].kv_tokens
+    borrower = bench.send(max_tokens=10, adapter="cold")
+    assert (bench.moves.paused, bench.moves.started) == ([lender], [borrower])
+    assert bench.scheduler.pending and bench.loads["w0"].kv_tokens == kv_tokens + 110
+    bench.finish(borrower)
+    assert (bench.moves.resumed, lender.worker) == ([lender], "w0")
+    assert not bench.scheduler.pending and bench.loads["w0"].kv_tokens == kv_tokens
+
+
+def test_a_pause_ends_within_its_limit_though_the_borrower_is_not_ahead():
+    bench, lender = running_ahead()
+    borrower = bench.send(adapter="cold", may_pause=lambda: True)
+    make(bench, borrower, 0)
+    while not bench.moves.resumed:
+        bench.wait(0.02)
+        assert bench.now - lender.last_s < 2
+    assert bench.moves.paused == [borrower] and bench.now - lender.last_s > 1
+
+
+def test_a_request_for_a_paused_adapter_shares_its_next_turn():
+    bench, lender = running_ahead()
+    borrower = bench.send(max_tokens=10, adapter="cold", may_pause=lambda: True)
+    follower = bench.send(adapter="warm")
+    assert follower.worker is None
+    assert bench.finish(borrower) == [] and bench.moves.resumed == [lender]
+    assert bench.wait(0.02) == [follower]
+
+
+@pytest.mark.parametrize(
+    "why_not",
+    [
+        {"may_pause": lambda: False},
+        {"deadline_s": 150},
+        {"priority": 1},
+        {"tokens": 2},
+        {"returns": 0},
+        {"capacity": {"prefix_cache": False}},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_some_answers_are_not_paused(why_not):
+    bench, _ = running_ahead(**why_not)
+    assert bench.send(adapter="cold").worker is None and not bench.moves.paused
+
+
+def test_a_limit_of_zero_turns_pauses_off():
+    bench, _ = running_ahead()
+    bench.scheduler.targets = LatencyTargets(pause_s=0)
+    assert bench.send(adapter="cold").worker is None
+
+
+def test_nothing_is_paused_while_a_slot_is_free():
+    bench, _ = running_ahead()
+    bench.scheduler.add_worker("w1", bench.loads["w0"].capacity).open = True
+    assert bench.send(adapter="cold").worker == "w1" and not bench.moves.paused
+
+
+def test_an_answer_that_ends_while_paused_leaves_nothing():
+    bench, lender = running_ahead()
+    borrower = bench.send(adapter="cold")
+    bench.cancel(lender)
+    bench.cancel(borrower)
+    load = bench.loads["w0"]
+    assert not (bench.moves.resumed or load.paused or load.sequences or load.kv_tokens)
+
+
+def test_taking_turns_serves_a_rate_that_is_otherwise_too_high():
+    shares = {}
+    for pause_s in (0, 2):
+        host = Host(4, targets=LatencyTargets(pause_s=pause_s))
+        replay = Replay(host)
+        served = replay.run(takewhile(lambda one: one.at_s < 60, Mix(adapters=100, seed=5).at(45)))
+        counted = [one for one in served if one.arrival.at_s > 20]
+        shares[pause_s] = sum(one.met(host.targets) for one in counted) / len(counted)
+        assert max(one.pause_s for one in served) <= pause_s
+        assert not any(load.sequences or load.kv_tokens or load.paused for load in replay.scheduler.loads.values())
+    assert shares[0] < 0.9 and shares[2] > 0.95
