@@ -1,20 +1,29 @@
 """The answers that one call asked our own workers for, on their way to its client."""
 
+from collections.abc import Callable
 from typing import Protocol, cast
 
-from router.api.outlet import Outlet
+from router.api.outlet import Outlet, Template
 from router.dispatch.flight import Flight
 from router.dispatch.pool import Pool
 from router.errors import RequestError
 from router.messages import Delta
 from router.request import Generation, Request
 
+_NO_TEMPLATE: tuple[Callable[[bytes], bytes] | None, Callable[[str], bytes]] = None, str.encode
+
 
 class Format(Protocol):
     """An API's wire format. `index` counts the call's requests."""
 
-    def piece(self, index: int, delta: Delta, worker: str, last: bool) -> bytes:
-        """Made only when the connection can take it. `last` is true once, for the call's last piece."""
+    def piece(self, index: int, delta: Delta, worker: str, last: bool) -> tuple[bytes, Template | None]:
+        """Made only when the connection can take it. `last` is true once, for the call's last piece.
+
+        A template makes this worker's further pieces but the last, where only their text differs.
+        """
+
+    def count(self, tokens: int) -> None:
+        """Those in pieces that a template made."""
 
     def whole(self, answers: list[Delta], worker: str) -> bytes:
         """In place of pieces, for a call that has one response."""
@@ -68,20 +77,26 @@ class Answers:
 
 
 class _Track:
-    __slots__ = ("_answers", "_index", "flight", "pending", "worker")
+    __slots__ = ("_answers", "_escape", "_index", "_outlet", "_uncounted", "_wrap", "flight", "pending", "worker")
 
     def __init__(self, answers: Answers, index: int, pool: Pool, request: Request) -> None:
         self._answers = answers
         self._index = index
+        # Most of a token's cost is in cache misses, so all that it needs is kept here.
+        self._outlet = answers.outlet
+        self._wrap, self._escape = _NO_TEMPLATE
+        self._uncounted = 0
         self.pending: list[Delta] = []
         self.worker = ""
         self.flight: Flight = pool.submit(request, self)
 
     def output(self, delta: Delta, worker: str) -> None:
+        if worker is not self.worker:
+            self.worker, self._wrap = worker, None
+        elif self._wrap and self._outlet.direct and not delta.finish:
+            self._uncounted += len(delta.tokens)
+            return self._outlet.put(self._wrap(self._escape(delta.text)))
         answers = self._answers
-        if answers.outlet.direct and not delta.finish:
-            return answers.outlet.put(answers.form.piece(self._index, delta, worker, False))
-        self.worker = worker
         if self.pending and answers.share:
             self.pending[-1].absorb(delta)
         else:
@@ -96,4 +111,10 @@ class _Track:
         answers, delta = self._answers, self.pending.pop(0)
         if delta.finish:
             answers.unwritten -= 1
-        return answers.form.piece(self._index, delta, self.worker, not answers.unwritten)
+            answers.form.count(self._uncounted)
+        elif self._wrap:
+            self._uncounted += len(delta.tokens)
+            return self._wrap(self._escape(delta.text))
+        piece, template = answers.form.piece(self._index, delta, self.worker, not answers.unwritten)
+        self._wrap, self._escape = template or _NO_TEMPLATE
+        return piece

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from router.errors import Code, RequestError
 
 Make = Callable[[], bytes]
+Template = tuple[Callable[[bytes], bytes], Callable[[str], bytes]]  # a text's message is first(second(text))
 
 _MOST_BYTES = 1 << 20
 _MOST_MESSAGES = 16_384

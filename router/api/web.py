@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from router.api.outlet import Outlet
+from router.api.outlet import Outlet, Template
 from router.errors import Code, RequestError, invalid
 
 MOST_JSON_BYTES = 64 << 20
@@ -64,6 +64,11 @@ def error_response(error: RequestError, body: object = None) -> web.Response:
 
 def event(body: object) -> bytes:
     return b"data: %b\n\n" % to_json(body)
+
+
+def event_template(sample: bytes) -> Template:
+    """For events like `sample`, with a text in place of its last empty string."""
+    return b"%b".join(sample.replace(b"%", b"%%").rsplit(b'""', 1)).__mod__, to_json
 
 
 async def read_body(request: web.Request, most_bytes: int = MOST_JSON_BYTES) -> bytes:

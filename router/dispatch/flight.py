@@ -21,6 +21,11 @@ _ids = itertools.count(1)
 
 
 class Flight:
+    __slots__ = (
+        *("_progressed", "_receiver", "_strikes", "_timer", "_worker_id", "ended_s", "error", "first_token_s", "id"),
+        *("leased_s", "pauses", "pool", "request", "resumes", "stranded_s", "ticket", "worker", "workers"),
+    )
+
     def __init__(self, pool: "Pool", request: Request, receiver: Receiver) -> None:
         self.id = next(_ids)
         self.pool = pool
@@ -63,7 +68,7 @@ class Flight:
         self._expire(time.monotonic() + limit_s, RequestError(Code.RESOURCE_EXHAUSTED, message))
 
     def lease(self, worker: "Worker") -> None:
-        self.worker = worker
+        self.worker, self._worker_id = worker, worker.id
         self.workers.append(worker.id)
         self.resumes += self.ticket.made > 0
         self.leased_s = self.leased_s or time.monotonic()
@@ -92,7 +97,7 @@ class Flight:
             self.first_token_s = self.first_token_s or now
             self.pool.first_token(self, now)
         if item is not None and self._receiver:
-            self._receiver.output(item, self.workers[-1])
+            self._receiver.output(item, self._worker_id)
 
     def finish(self, error: RequestError | None = None) -> None:
         if self.ended_s is not None:

@@ -15,7 +15,7 @@ from router.api.access import Client
 from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, not_offered
 from router.api.kserve.order import Line
 from router.api.kserve.reply import FINAL, Reply
-from router.api.outlet import Outlet
+from router.api.outlet import Outlet, Template
 from router.api.web import after_copying
 from router.backends.triton.body import STATUS_HEADER, ServerError
 from router.errors import RequestError, invalid
@@ -193,18 +193,18 @@ class _StreamReply(Reply):
     def encode_streamed(self, message: pb.ModelStreamInferResponse) -> bytes:
         return bytes(message.SerializeToString())
 
-    def text_encoder(self, response: pb.ModelInferResponse) -> Callable[[str], bytes]:
+    def template(self, response: pb.ModelInferResponse) -> Template:
         # Bytes and not a message, whose arena would grow with every string that is put in it.
         others = list(response.raw_output_contents[1:])
         del response.raw_output_contents[:]
         head = response.SerializeToString()
 
-        def encode(text: str) -> bytes:
-            tail = pb.ModelInferResponse(raw_output_contents=[pack_text(text), *others]).SerializeToString()
+        def wrap(text: bytes) -> bytes:
+            tail = pb.ModelInferResponse(raw_output_contents=[text, *others]).SerializeToString()
             # Fields may be laid end to end. `Any` has bytes where ModelStreamInferResponse has the response: field 2.
             return any_pb2.Any(value=head + tail).SerializeToString()
 
-        return encode
+        return wrap, pack_text
 
     def end(self, error: RequestError | None) -> None:
         self._stream.end(self, error)

@@ -1,7 +1,6 @@
 """Triton's HTTP routes: KServe v2 with binary tensors, `generate` and `generate_stream`."""
 
 import re
-from collections.abc import Callable
 
 from aiohttp import web
 from tritonclient.grpc import service_pb2 as pb
@@ -11,7 +10,7 @@ from router.api.kserve import json_forms
 from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, not_offered
 from router.api.kserve.json_forms import BinaryChoice, write_generate, write_message
 from router.api.kserve.reply import WORKER, Reply
-from router.api.outlet import Outlet
+from router.api.outlet import Outlet, Template
 from router.api.web import (
     EVENT_STREAM_HEADERS,
     MOST_BODY_BYTES,
@@ -19,6 +18,7 @@ from router.api.web import (
     EventResponse,
     error_response,
     event,
+    event_template,
     json_response,
     parse_json,
     read_body,
@@ -156,11 +156,10 @@ class _EventsReply(_HttpReply):
         self._name_worker(response)
         return event(write_generate(response))
 
-    def text_encoder(self, response: pb.ModelInferResponse) -> Callable[[str], bytes]:
+    def template(self, response: pb.ModelInferResponse) -> Template:
         body, name = write_generate(response), response.outputs[0].name
         del body[name]
-        template = event(body | {name: 0}).replace(b"%", b"%%").removesuffix(b"0}\n\n") + b"%b}\n\n"
-        return lambda text: template % to_json(text)
+        return event_template(event(body | {name: ""}))
 
     async def respond(self, http: web.Request, call: Call) -> web.StreamResponse:
         def response() -> web.StreamResponse:

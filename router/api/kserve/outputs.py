@@ -1,6 +1,5 @@
 """Our own workers' answers, as the responses of Triton's TensorRT-LLM models."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ from tritonclient.grpc import service_pb2 as pb
 from router.api.kserve.inputs import Row
 from router.api.kserve.reply import Reply, mark
 from router.api.kserve.schemas import IDS, VERSION
+from router.api.outlet import Template
 from router.errors import RequestError
 from router.messages import Delta
 from router.tensors import pack
@@ -47,11 +47,8 @@ class Outputs:
         self._reply = reply
         self._rows = sequences[-1].batch_index + 1
         self._several = any(sequence.sequence_index for sequence in sequences)
-        self._quick: dict[int, tuple[str, Callable[[str], bytes]]] = {}
 
-    def piece(self, index: int, delta: Delta, worker: str, last: bool) -> bytes:
-        if not delta.finish and (quick := self._quick.get(index)) and quick[0] is worker:
-            return quick[1](delta.text)
+    def piece(self, index: int, delta: Delta, worker: str, last: bool) -> tuple[bytes, Template | None]:
         sequence = self._sequences[index]
         response = self._response([self._beams(sequence, delta)], sequence.extras)
         if self._rows > 1:
@@ -61,8 +58,11 @@ class Outputs:
         encoded = self._reply.encode(mark(response, worker, last))
         only_text_changes = response.outputs and response.outputs[0].name == "text_output" and not sequence.extras
         if only_text_changes and not (delta.finish or sequence.accumulates):
-            self._quick[index] = worker, self._reply.text_encoder(response)
-        return encoded
+            return encoded, self._reply.template(response)
+        return encoded, None
+
+    def count(self, tokens: int) -> None:
+        """An answer that shows its count gets no template."""
 
     def whole(self, answers: list[Delta], worker: str) -> bytes:
         """One response cannot be several, so a row's sequences stand where its beams would."""

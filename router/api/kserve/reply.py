@@ -1,12 +1,11 @@
 """How one request's responses reach its client. Each transport has its own kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 from tritonclient.grpc import service_pb2 as pb
 
 from router.api.kserve.order import Line
-from router.api.outlet import Outlet
+from router.api.outlet import Outlet, Template
 from router.backends.triton.body import FINAL as FINAL
 from router.errors import Code, RequestError
 
@@ -31,7 +30,7 @@ class Reply(ABC):
             raise RequestError(Code.INTERNAL, message.error_message)
         return self.encode(message.infer_response)
 
-    def text_encoder(self, response: pb.ModelInferResponse) -> Callable[[str], bytes]:
+    def template(self, response: pb.ModelInferResponse) -> Template:
         """A quick way to encode `response` again and again, with another string as its first output."""
         raise NotImplementedError
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from router.api.openai.fields import Fields
 from router.api.openai.tool_calls import Reader
-from router.api.outlet import Outlet
-from router.api.web import event, to_json
+from router.api.outlet import Outlet, Template
+from router.api.web import event, event_template, to_json
 from router.errors import RequestError
 from router.messages import Delta
 
@@ -24,7 +24,6 @@ class Choice:
     reader: Reader | None = None
     begun: bool = False
     offset: int = 0  # of the next token, in characters
-    template: bytes = b""  # the event for a piece that is only text, if nothing else must be done for one
 
 
 class Reply:
@@ -49,19 +48,20 @@ class Reply:
         self._ends_with_usage = fields.stream_options.include_usage
         self._always_usage = fields.stream_options.continuous_usage_stats
 
-    def piece(self, index: int, delta: Delta, worker: str, last: bool) -> bytes:
+    def piece(self, index: int, delta: Delta, worker: str, last: bool) -> tuple[bytes, Template | None]:
         self._made_tokens += len(delta.tokens)
         choice = self._choices[index]
-        if choice.template and not delta.finish and not delta.logprobs:
-            return choice.template % to_json(delta.text)
         self.worker = self.worker or worker
         data = self._event([self._choice(index, delta, streamed=True)])
-        if not choice.begun and not delta.finish and not choice.reader and not self._always_usage:
-            choice.template = self._template(index)
         choice.begun = True
         if last and self._ends_with_usage:
             data += event(self._head | {"choices": [], "usage": self._usage()})
-        return data + _DONE if last else data
+        if delta.finish or delta.logprobs is not None or choice.reader or self._always_usage:
+            return data + _DONE if last else data, None
+        return data, event_template(self._event([_choice(index, self._only_text(""), None)]))
+
+    def count(self, tokens: int) -> None:
+        self._made_tokens += tokens
 
     def whole(self, answers: list[Delta], worker: str) -> bytes:
         self.worker, self._made_tokens = worker, sum(len(answer.tokens) for answer in answers)
@@ -82,10 +82,6 @@ class Reply:
         content = self._content(choice, delta, streamed)
         called = delta.finish == "stop" and choice.reader and choice.reader.called
         return _choice(index, content, "tool_calls" if called else delta.finish)
-
-    def _template(self, index: int) -> bytes:
-        sample = self._event([_choice(index, self._only_text(""), None)]).replace(b"%", b"%%")
-        return b"%b".join(sample.rsplit(b'""', 1))
 
     def _event(self, choices: list[Json]) -> bytes:
         usage = {"usage": self._usage()} if self._always_usage else {"usage": None} if self._ends_with_usage else {}
