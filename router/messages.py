@@ -1,5 +1,6 @@
 """What the router and a worker say to each other."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -53,8 +54,8 @@ class Sampling(Struct, kw_only=True, omit_defaults=True):
     keep_stop: bool = False
     skip_special_tokens: bool = True
 
-    def features(self) -> list[str]:
-        return [name for name in OPTIONAL_FEATURES if getattr(self, name) != getattr(_PLAIN, name)]
+    def features(self, among: Iterable[str] = OPTIONAL_FEATURES) -> list[str]:
+        return [name for name in among if getattr(self, name) != getattr(_PLAIN, name)]
 
 
 _PLAIN = Sampling(max_tokens=1)

@@ -51,8 +51,9 @@ class Answers:
             raise
 
     def cancel(self) -> None:
-        """The client is gone."""
-        for track in self._tracks:
+        """The client is gone, or has had all."""
+        tracks, self._tracks = self._tracks, []  # leaves no cycle to collect
+        for track in tracks:
             track.flight.cancel()
 
     def stop(self) -> None:

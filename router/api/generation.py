@@ -101,7 +101,7 @@ class Generator:
     ) -> list[Request]:
         """One for each of `n` answers, from a checked prompt and sampling."""
         limits, tokens = self.limits, array("I", prompt)
-        restarts = sampling.beam_width > 1 or sampling.guide or set(limits.restart_only) & set(sampling.features())
+        restarts = sampling.beam_width > 1 or sampling.guide or sampling.features(limits.restart_only)
         resumable_tokens = 0 if restarts else limits.max_prompt_tokens - len(prompt)
         blocks = hash_blocks(prompt, (caller.cache_scope, slot_key(adapter))) if limits.prefix_cache else ()
         lists: dict[str, Sequence[Sized]] = {
@@ -164,9 +164,8 @@ class Generator:
 
     def _check_features(self, sampling: Sampling) -> None:
         limits, engine = self.limits, self._pool.plan.engine
-        for feature in sampling.features() if limits.refused else ():
-            if feature in limits.refused:
-                self.refuse(feature, f"cannot be honoured by the {engine} engine: {limits.refused[feature]}")
+        for feature in sampling.features(limits.refused):
+            self.refuse(feature, f"cannot be honoured by the {engine} engine: {limits.refused[feature]}")
         if sampling.beam_width not in limits.beam_widths:
             widths = ", ".join(map(str, limits.beam_widths))
             self.refuse("beam_width", f"is {sampling.beam_width}, and this model's {engine} engine takes {widths}")

@@ -1,8 +1,6 @@
 """python -m router.cli.router_process CONTROL_SOCKET: the router, as the supervisor runs it."""
 
 import asyncio
-import ctypes
-import gc
 import logging
 import os
 import resource
@@ -17,6 +15,7 @@ from router.api.access import Gate
 from router.api.admin import Admin
 from router.cli import wiring
 from router.cli.listeners import listening
+from router.cli.memory import keep_memory
 from router.control import Changed, Listening, Refused, Reload, Reloaded, Setup, ToRouter
 from router.dispatch.pool import Wiring
 from router.dispatch.service import Service
@@ -29,7 +28,6 @@ from router.observe.pages import Pages
 log = logging.getLogger("router")
 
 _ATTACH_S = 1.0
-_TRIM_EVERY_S = 5.0
 
 
 class Router:
@@ -67,11 +65,10 @@ class Router:
         admin = Admin(service, setup.admin_token, self._reload)
         pages = admin.routes() + Pages(self._observer).routes(admin)
         async with self._observer.running(setup.plan), listening(service.config, http, rpc, pages):
-            gc.freeze()  # full collections would otherwise walk every imported module, and stall streams
-            trimming = asyncio.create_task(_return_free_memory())
+            keeping = asyncio.create_task(keep_memory(lambda: sum(len(one.flights) for one in service.pools.values())))
             self._link.send(Listening())
             await stop.wait()
-            trimming.cancel()
+            keeping.cancel()
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(service.finish("shutting down"), service.config.shutdown_grace_s)
             service.close(RequestError(Code.UNAVAILABLE, "the router shut down before the answer ended"))
@@ -114,14 +111,6 @@ class Router:
         if error := await asyncio.shield(outcome):
             self._observer.events.note(f"A new config was refused: {error}", "bad")
             raise invalid(f"the new config was refused, and the old one stays: {error}")
-
-
-async def _return_free_memory() -> None:
-    """A large gRPC message arrives in many small buffers, whose memory glibc would keep for good."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        while True:
-            await asyncio.sleep(_TRIM_EVERY_S)
-            await asyncio.to_thread(trim, 0)
 
 
 def main(control_path: str) -> None:

@@ -108,6 +108,8 @@ class Flight:
         receiver, self._receiver, self.ticket.owner = self._receiver, None, None  # leaves no cycle to collect
         if receiver:
             receiver.end(error)
+        if not self.request.internal:
+            asyncio.get_running_loop().call_soon(self.pool.count, self)  # after its client's answer is written
 
     def fail(self, error: RequestError) -> None:
         """End it from our side."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from router.dispatch.service import Service
 
 _CHECK_S = 0.1
-_SHORTEST_HOLD_S, _LONGEST_HOLD_S = 0.015, 0.14
+_SHORTEST_HOLD_S, _LONGEST_HOLD_S = 0.015, 0.125
 _BUSY, _EASY = 0.6, 0.3  # shares of a core
 _LATE_S = 0.02  # shows a shortage of time even where others have the cores
 _FEW_STREAMS = 64  # under this, streaming is not what takes the time
@@ -22,7 +22,7 @@ _FEW_STREAMS = 64  # under this, streaming is not what takes the time
 
 def next_hold_s(hold_s: float, busy: float, late_s: float) -> float:
     if busy > _BUSY or (late_s > _LATE_S and busy > _EASY / 2):
-        return min(_LONGEST_HOLD_S, max(_SHORTEST_HOLD_S, 1.5 * hold_s))
+        return min(_LONGEST_HOLD_S, max(_SHORTEST_HOLD_S, 2 * hold_s))
     if busy < _EASY:
         return 0.0 if hold_s <= _SHORTEST_HOLD_S else 0.9 * hold_s
     return hold_s

@@ -132,9 +132,10 @@ class Pool:
         self.flights.remove(flight)
         if flight.request.adapter:
             self.warmth.release(flight.request.adapter)
-        if not flight.request.internal:
-            self.totals.add(flight)
-            self._wiring.observe(flight)
+
+    def count(self, flight: Flight) -> None:
+        self.totals.add(flight)
+        self._wiring.observe(flight)
 
     def workers_changed(self) -> None:
         if any(load.open for load in self.scheduler.loads.values()):
@@ -185,7 +186,9 @@ class Pool:
             assert ticket.worker
             self._stop_waiting(ticket.owner)
             ticket.owner.lease(self.workers[ticket.worker])
-        if self._tick is None and self.scheduler.pending:
+        if moves.cut_short:
+            self._schedule_soon()
+        elif self._tick is None and self.scheduler.pending:
             self._tick = asyncio.get_running_loop().call_later(TICK_S, self._on_tick)
 
     def _schedule_soon(self) -> None:

@@ -61,6 +61,8 @@ class Lender:
     worth_s: float = -math.inf
     behind_s: float = -math.inf  # when, if paused now, it would fall behind the token target
     priority: int = 0  # the best among its tickets
+    checked_s: float = -math.inf
+    pays: bool = False  # as of then
 
 
 class Load:
@@ -118,6 +120,10 @@ class Load:
     @property
     def full(self) -> bool:
         return self.sequences >= self._most_sequences or self.kv_tokens >= self._most_kv_tokens
+
+    def has_cached(self, ticket: Ticket) -> bool:
+        """Its adapter, or any of its prompt."""
+        return ticket.adapter in self.adapters.host or self._prefixes.cached_tokens(ticket.blocks) > 0
 
     def stall_s(self, ticket: Ticket) -> float:
         """For how long the ticket's uncached prompt and its adapter would stop a typical worker."""
@@ -220,7 +226,7 @@ class Load:
             self._count_lone_slots()
 
     def _forget_paused(self, ticket: Ticket) -> None:
-        kept = self.paused[ticket.adapter].tickets
+        kept, self.lender = self.paused[ticket.adapter].tickets, None
         self.sequences -= ticket.sequences
         self.kv_tokens -= kept.pop(ticket)
         if not kept:

@@ -39,9 +39,10 @@ _LEAST_PATIENCE = 0.15  # unless others wait for that worker,
 _AWAITED = 0.5  # or did this long ago
 _LAST_TURN = 0.4  # with this much time left, stop waiting for a paused adapter's turn
 
-# The most that one pass does in vain
+# The most that one pass does, since streams wait meanwhile
+_START_LOOKS = 200  # at a worker, for a ticket that starts
+_LOOKS = 256  # the same, for one that goes on waiting
 _CLAIMS = 4
-_LOOKS = 256  # at a worker, for a ticket that then goes on waiting
 
 
 class Matching:
@@ -69,7 +70,8 @@ class Matching:
         # Slots are worth less when workers are short of room too.
         scarcity = used / (slots or 1) * (len(self._easy) / (len(loads) or 1)) ** 2
         self._costs = Costs(now, targets, experience, scarcity)
-        self._lending = used + sum([len(load.paused) for load in loads]) >= slots > 0
+        self._paused = [adapter for load in loads for adapter in load.paused]
+        self._lending = used + len(self._paused) >= slots > 0
         self._slots_full = used + 1 >= 0.95 * slots > 0
         arriving = now - experience.arrived_s < targets.first_token_s
         self._spare_slots = slots - used - arriving * int(_RESERVED_SLOTS * slots)  # those that late tickets may take
@@ -77,11 +79,13 @@ class Matching:
         self._claims: dict[tuple[str, str | None], _Rank] = {}  # a worker, or a slot on it -> the last rank let in
         self._claimants: set[str] = set()  # adapters
         self._looks = _LOOKS
+        self._starts = 1 + _START_LOOKS // (len(loads) + 8)
 
-    def run(self, start: Callable[[Ticket, Load], bool]) -> None:
-        """`start` returns whether it may now be another tenant's turn."""
-        while self._waiting and self._room and self._walk(start):
+    def run(self, start: Callable[[Ticket, Load], bool]) -> bool:
+        """`start` returns whether it may now be another tenant's turn. Return whether the pass was cut short."""
+        while self._waiting and self._room and self._starts > 0 and self._walk(start):
             pass
+        return self._starts <= 0
 
     def _walk(self, start: Callable[[Ticket, Load], bool]) -> bool:
         """Start what can start, best first. Return whether the queue deserves another look."""
@@ -93,7 +97,7 @@ class Matching:
                 return True  # its rank has changed
             if self._looks <= 0 and ticket not in strays and not ticket.pinned:
                 continue
-            if not overdue and self._awaits_turn(ticket):
+            if ticket.adapter in self._paused and not overdue and self._awaits_turn(ticket):
                 continue
             if not (able := self._able(ticket, rank)):
                 self._claim(ticket, rank)
@@ -101,7 +105,7 @@ class Matching:
                 opens_slot = bool(ticket.adapter) and ticket.adapter not in load.adapters.running
                 started, turn_passed = True, start(ticket, load)
                 self._note_start(ticket, load, overdue, opens_slot)
-                if turn_passed or not self._room:
+                if turn_passed or not self._room or self._starts <= 0:
                     break
         return started and self._looks > 0
 
@@ -111,6 +115,7 @@ class Matching:
         if load in self._easy and (load.full or not self._at_ease(load)):
             self._easy.remove(load)
         self._spare_slots -= opens_slot
+        self._starts -= 1
         experience = self._experience
         credit = experience.overdue_credit + (-1 if overdue else _OVERDUE_SHARE)
         experience.overdue_credit = min(max(credit, 0), _MOST_CREDIT)
@@ -147,14 +152,10 @@ class Matching:
     def _running(self) -> set[str]:
         return {""}.union(*[load.adapters.running for load in self._loads])
 
-    @cached_property
-    def _paused(self) -> set[str]:
-        return set().union(*[load.paused for load in self._loads]) - self._running
-
     def _awaits_turn(self, ticket: Ticket) -> bool:
         """Its adapter is paused, and the longer that lasts, the more requests share the next turn."""
         left_s = ticket.start_by_s - self._now
-        return left_s > _LAST_TURN * self._targets.first_token_s and ticket.adapter in self._paused
+        return left_s > _LAST_TURN * self._targets.first_token_s and ticket.adapter not in self._running
 
     @cached_property
     def _swamped(self) -> bool:
@@ -282,7 +283,9 @@ class Matching:
             load
             for load in self._loads
             if load.worker not in costs_s
-            and (ticket.adapter in load.adapters.running or load.stall_s(ticket) < stall_s)
+            and (
+                ticket.adapter in load.adapters.running or (load.has_cached(ticket) and load.stall_s(ticket) < stall_s)
+            )
             and load.may_run(ticket)
             and (timely or load.has_slot(ticket))
             and ticket.expected_tokens * load.step_s() < target_s * len(load.tickets)  # some answer will end soon

@@ -91,7 +91,8 @@ class Scheduler:
             return self.waiting.charge(ticket, ticket.prompt_tokens + _answer_charge(ticket))
 
         if self.waiting and self.policy == "cost":
-            Matching(now, list(self.loads.values()), self.waiting, self.targets, self.experience, turns).run(start)
+            matching = Matching(now, list(self.loads.values()), self.waiting, self.targets, self.experience, turns)
+            turns.moves.cut_short = matching.run(start)
         else:
             while self.waiting and self._forward(now, start):
                 pass

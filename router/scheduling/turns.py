@@ -36,6 +36,7 @@ class Moves:
     paused: list[Ticket] = field(default_factory=list)
     resumed: list[Ticket] = field(default_factory=list)
     started: list[Ticket] = field(default_factory=list)
+    cut_short: bool = False  # more may start, so another pass should follow at once
 
 
 class Turns:
@@ -50,18 +51,13 @@ class Turns:
 
     def pays(self, load: Load) -> bool:
         """Whether the worker should lend a slot to one more adapter."""
-        now, adapters = self._now, len(load.adapters.running) + len(load.paused)
-        return (
-            self._lender(load).worth_s > _LEAST_WORTH_S
-            and adapters * load.token_s(now) < _CROWDED * load.adapters.gpu_slots * self._targets.output_token_s
-            and all(pause.due_s > now for pause in load.paused.values())
-        )
+        return self._lender(load).pays
 
     def lends(self, load: Load, ticket: Ticket) -> bool:
         lender = self._lender(load)
         if ticket.priority > lender.priority:
             return False
-        return lender.behind_s > self._now + self._shortest_s if ticket.adapter in load.paused else self.pays(load)
+        return lender.behind_s > self._now + self._shortest_s if ticket.adapter in load.paused else lender.pays
 
     def open(self, load: Load, adapter: str) -> None:
         """Give an adapter a slot, and let its paused answers go on."""
@@ -100,12 +96,18 @@ class Turns:
 
     def _lender(self, load: Load) -> Lender:
         now, lender = self._now, load.lender
-        if not (
-            lender
-            and now - lender.chosen_s < _REVIEW_S
-            and (now == lender.chosen_s or all(map(self._may_pause, load.sharers.get(lender.adapter, ()))))
-        ):
+        if lender and lender.checked_s == now:
+            return lender
+        fresh = lender and now - lender.chosen_s < _REVIEW_S
+        if not (lender and fresh and all(ticket.may_pause() for ticket in load.sharers.get(lender.adapter, ()))):
             lender = load.lender = self._choose(load)
+        adapters = len(load.adapters.running) + len(load.paused)
+        lender.checked_s = now
+        lender.pays = (
+            lender.worth_s > _LEAST_WORTH_S
+            and adapters * load.token_s(now) < _CROWDED * load.adapters.gpu_slots * self._targets.output_token_s
+            and all(pause.due_s > now for pause in load.paused.values())
+        )
         return lender
 
     def _choose(self, load: Load) -> Lender:

@@ -88,14 +88,19 @@ class Replay:
             if now > until_s:
                 for ticket in list(scheduler.waiting):
                     scheduler.release(ticket, now, False)
-            moves = scheduler.assign(now)
-            for ticket in moves.paused:
-                self._pause(ticket)
-            for ticket in moves.resumed + moves.started:
-                self._start(ticket, now)
+            while self._schedule(now):
+                pass
             if scheduler.pending:
                 self._wake(_TICK, now + TICK_S)
         return self.served
+
+    def _schedule(self, now: float) -> bool:
+        moves = self.scheduler.assign(now)
+        for ticket in moves.paused:
+            self._pause(ticket)
+        for ticket in moves.resumed + moves.started:
+            self._start(ticket, now)
+        return moves.cut_short
 
     def _wake(self, event: int, at_s: float) -> None:
         if event not in self._due:

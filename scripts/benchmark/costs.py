@@ -3,6 +3,8 @@
 import asyncio
 import random
 import time
+from collections import defaultdict
+from contextlib import AsyncExitStack
 from functools import partial
 from statistics import median
 
@@ -11,6 +13,7 @@ from scripts.benchmark.tools import (
     STREAMED,
     TOKENS_50_A_SECOND,
     Client,
+    bare_aiohttp,
     cpu_s,
     nginx,
     percentile,
@@ -46,13 +49,20 @@ async def _for_each_request_us(client, groups):
         return [(cpu_s(*groups[0]) - before) / 1200 * 1e6]
 
 
+async def _beside_nginx(title, measure, api, router, proxy):
+    """The medians of three turns each, since a shared machine's speed drifts."""
+    ours, theirs = [], []
+    for _ in range(3):
+        ours += await measure(Client.of(router, api), [[router.status()["router_pid"]]])
+        theirs += await measure(Client(api, proxy.port), [[proxy.pid]])
+    show(title, median(ours), "µs", median(theirs))
+
+
 async def events(model):
     """128 streams at 50 tokens a second, one token an event; NGINX relays the same events to the same client"""
     with router_on(model, 2, TOKENS_50_A_SECOND, share_messages=False) as router, nginx([router.url[7:]]) as proxy:
         for api in STREAMED[:3]:
-            [ours] = await _for_each_token_us(Client.of(router, api), [[router.status()["router_pid"]]])
-            [theirs] = await _for_each_token_us(Client(api, proxy.port), [[proxy.pid]])
-            show(f"router CPU for each token, {api}", ours, "µs", theirs)
+            await _beside_nginx(f"router CPU for each token, {api}", _for_each_token_us, api, router, proxy)
 
 
 async def grpc_messages(model):
@@ -78,28 +88,41 @@ async def relay(model):
             ):
                 streams = partial(_for_each_token_us, streams=64 if api == "grpc" else 128)
                 for unit, measure in (("event", streams), ("request", _for_each_request_us)):
-                    [ours] = await measure(Client.of(front, api), [[front.status()["router_pid"]]])
-                    [theirs] = await measure(Client(api, proxy.port), [[proxy.pid]])
-                    show(f"CPU for each {unit}, {api}", ours, "µs", theirs)
+                    await _beside_nginx(f"CPU for each {unit}, {api}", measure, api, front, proxy)
+    with bare_aiohttp() as server:
+        [floor] = await _for_each_request_us(Client("completions", server.port), [[server.pid]])
+    show("CPU for each request to aiohttp alone, which relays nothing", floor, "µs")
 
 
 async def first_token(model):
     """100 requests a second to an engine that takes no time, less the time to ask a worker over its own link"""
-    direct_ms = []
-    with worker_process(engine_spec("sim", model, engine_args=INSTANT)) as process:
-        async with connect(process) as worker:
-            for _ in range(400):
+    times_ms = defaultdict(list)
+
+    async def directly():
+        started_s = time.monotonic()
+        await worker.next_output(worker.start(random.sample(range(4000), 20), max_tokens=1))
+        return time.monotonic() - started_s
+
+    async def through(client):
+        answer = await client.ask(words(20), 1)
+        assert answer.whole
+        return answer.first_s
+
+    async with AsyncExitStack() as stack:
+        process = stack.enter_context(worker_process(engine_spec("sim", model, engine_args=INSTANT)))
+        worker = await stack.enter_async_context(connect(process))
+        router = stack.enter_context(router_on(model, 1, INSTANT))
+        ways = {"": directly}
+        for api in (*STREAMED, "grpc-open"):
+            ways[api] = partial(through, await stack.enter_async_context(Client.of(router, api)))
+        for api, way in [*ways.items()] * 10:  # in turns, since a shared machine's speed drifts
+            for _ in range(60):
                 await asyncio.sleep(0.01)
-                started_s = time.monotonic()
-                await worker.next_output(worker.start(random.sample(range(4000), 20), max_tokens=1))
-                direct_ms.append((time.monotonic() - started_s) * 1e3)
-    show("a worker alone, given token ids, p50", floor_ms := median(direct_ms), "ms")
-    with router_on(model, 1, INSTANT) as router:
-        for api in STREAMED:
-            async with Client.of(router, api) as client:
-                added_ms = [answer.first_s * 1e3 - floor_ms for answer in await client.many(500, 20, 1, over_s=5)][20:]
-            show(f"added to the first token, {api}, p50", median(added_ms), "ms")
-            show(f"added to the first token, {api}, p99", percentile(added_ms, 0.99), "ms")
+                times_ms[api].append(await way() * 1e3)
+    show("a worker alone, given token ids, p50", floor_ms := median(times_ms.pop("")), "ms")
+    for api, taken_ms in times_ms.items():
+        show(f"added to the first token, {api}, p50", median(taken_ms) - floor_ms, "ms")
+        show(f"added to the first token, {api}, p99", percentile(taken_ms, 0.99) - floor_ms, "ms")
 
 
 async def interfaces(model):

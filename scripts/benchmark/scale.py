@@ -71,25 +71,28 @@ async def scheduler(_):
     for turn in range(6000):
         while len(under_test.waiting) < 10_000:
             adapter = str(int(500 ** rng.random()))
-            under_test.submit(
-                Ticket(
-                    now, rng.randrange(20, 2000), 512, adapter=adapter, blocks=[rng.getrandbits(60) for _ in range(8)]
-                )
-            )
+            ticket = Ticket(now, rng.randrange(20, 2000), 512, adapter=adapter, may_pause=lambda: True)
+            ticket.blocks = [rng.getrandbits(60) for _ in range(8)]
+            under_test.submit(ticket)
         now += 0.002
         if turn > 100:
             ended = running.pop(rng.randrange(len(running)))
             ended.made = 200
             under_test.release(ended, now, True)
-        started_s = time.perf_counter()
-        started = under_test.assign(now).started
-        passes_ms.append((time.perf_counter() - started_s) * 1e3)
-        for ticket in started:
-            ticket.made = 1
-            under_test.first_token(ticket, now)
-        running += started
-    show("one pass, p50", median(passes_ms[1000:]), "ms")
-    show("one pass, p99", percentile(passes_ms[1000:], 0.99), "ms")
+        cut_short = True
+        while cut_short:
+            started_s = time.perf_counter()
+            moves = under_test.assign(now)
+            passes_ms.append((time.perf_counter() - started_s) * 1e3)
+            for ticket in moves.resumed + moves.started:
+                ticket.made, ticket.last_s = ticket.made + 1, now
+                under_test.first_token(ticket, now)
+            running += moves.started
+            cut_short = moves.cut_short
+        if turn == 1000:  # the workers are full by now
+            passes_ms.clear()
+    show("one pass, p50", median(passes_ms), "ms")
+    show("one pass, p99", percentile(passes_ms, 0.99), "ms")
 
 
 async def commands(model):

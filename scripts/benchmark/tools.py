@@ -5,6 +5,7 @@ import json
 import random
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -69,14 +70,34 @@ def nginx(addresses, protocol="http"):
               upstream pool {{ least_conn; {servers} keepalive 512; }}
               server {{ listen 127.0.0.1:{port} {listen} backlog=4096; location / {{ {route} }} }} }}"""
         )
-        process = subprocess.Popen(["nginx", "-e", "stderr", "-c", f"{folder}/nginx.conf"])
-        process.port = port
-        try:
-            wait_for(lambda: _accepts(port), "NGINX")
-            yield process
-        finally:
-            process.kill()
-            process.wait()
+        yield from _listening(["nginx", "-e", "stderr", "-c", f"{folder}/nginx.conf"], port)
+
+
+@contextmanager
+def bare_aiohttp():
+    """The least that any server on our HTTP library can cost."""
+    port = free_port()
+    program = f"""
+import uvloop
+from aiohttp import web
+async def answer(request):
+    return web.Response(body=await request.read())
+app = web.Application()
+app.router.add_post("/v1/completions", answer)
+web.run_app(app, host="127.0.0.1", port={port}, loop=uvloop.new_event_loop(), access_log=None, print=None)
+"""
+    yield from _listening([sys.executable, "-c", program], port)
+
+
+def _listening(command, port):
+    process = subprocess.Popen(command)
+    process.port = port
+    try:
+        wait_for(lambda: _accepts(port), command[0])
+        yield process
+    finally:
+        process.kill()
+        process.wait()
 
 
 def _accepts(port):
@@ -180,6 +201,7 @@ class Client:
         return cls(api, router.listen["grpc_port" if api.startswith("grpc") else "http_port"])
 
     async def __aenter__(self):
+        self._open = self._stream() if self._api == "grpc-open" else None  # one stream for requests in turn
         return self
 
     async def __aexit__(self, *_):
@@ -222,6 +244,15 @@ class Client:
             if self._api == "grpc-unary":
                 answer.whole = bool(await self._unary(request))
                 answer.times_s.append(time.monotonic())
+                return answer
+            if self._open:
+                await self._open.write(request)
+                while not answer.whole:
+                    last = await self._open.read()
+                    answer.times_s.append(time.monotonic())
+                    response = pb.ModelStreamInferResponse.FromString(last)
+                    assert not response.error_message, response.error_message
+                    answer.whole = response.infer_response.parameters["triton_final_response"].bool_param
                 return answer
             async for last in self._stream(iter([request])):  # noqa: B007
                 answer.times_s.append(time.monotonic())

@@ -27,7 +27,7 @@ class Bench:
     def wait(self, seconds):
         self.now += seconds
         self.moves = self.scheduler.assign(self.now)
-        return self.moves.started
+        return self.moves.started + (self.wait(0) if self.moves.cut_short else [])
 
     def finish(self, ticket, token_s=0.01):
         """Run it to its end, and return the tickets that start then."""

@@ -31,14 +31,17 @@ _ratios: WeakKeyDictionary[Pool, Ratios] = WeakKeyDictionary()
 
 
 class _Answer:
+    __slots__ = ("_call", "_outlet", "begun")
+
     def __init__(self, call: Call, outlet: Outlet) -> None:
         self.begun = asyncio.Event()
         self._call = call
         self._outlet = outlet
 
     def output(self, item: bytes, worker: str) -> None:
+        if not self._outlet.socket:
+            self.begun.set()
         self._outlet.put(item)
-        self.begun.set()
 
     def end(self, error: RequestError | None) -> None:
         call = self._call

@@ -74,12 +74,13 @@ class Shortened(Exception):
 class Relay:
     """One attempt's stream."""
 
-    __slots__ = ("_attempt", "_call", "_held", "_part", "_shortened", "done", "flowing", "rewrite")
+    __slots__ = ("_attempt", "_call", "_held", "_part", "_shortened", "_transcript", "done", "flowing", "rewrite")
 
     def __init__(self, attempt: Attempt, call: Call, rewrite: Rewrite | None, shortened: bool = False) -> None:
         self._attempt = attempt
         self._shortened = shortened
         self._call = call
+        self._transcript = call.transcript
         self.rewrite = rewrite
         self._part = b""  # of an event
         self._held = b""  # what came before the first token; while we hold it, the request can still start again
@@ -97,27 +98,27 @@ class Relay:
             self._part, data = part, data[: -len(part)]
         if self._shortened and _AT_THE_LIMIT.search(data):
             raise Shortened
-        transcript, alive = self._call.transcript, False
+        transcript, alive = self._transcript, False
         before = transcript.events + transcript.finishes
-        for index, event in enumerate(events):
+        for event in events:
             if payload := event[5:] if event[:5] == b"data:" else event.partition(b"\ndata:")[2]:
                 alive = True
                 if error := self._note(payload):
-                    self._fail(error, b"".join(earlier + b"\n\n" for earlier in events[:index]), event, before)
+                    self._fail(error, data[: data.index(event)], event, before)
         if data:
             self._deliver(data, before)
         return alive
 
     def end(self, clean: bool) -> None:
         """The body is over, with no [DONE]. Raises unless the answer is whole."""
-        transcript = self._call.transcript
+        transcript = self._transcript
         if transcript.finishes < transcript.sequences or not (clean or transcript.usage or not transcript.wants_usage):
             raise Lost("its stream ended before the answer did")
         if not clean and self._call.route != RESPONSES:
             self._attempt.output(DONE, 0)
 
     def _note(self, payload: bytes) -> Any:
-        transcript = self._call.transcript
+        transcript = self._transcript
         try:
             event = _decode(payload)
         except ValueError:
@@ -150,7 +151,7 @@ class Relay:
         return event.error
 
     def _deliver(self, data: bytes, before: int) -> None:
-        transcript = self._call.transcript
+        transcript = self._transcript
         if not self.flowing:
             self._held += data
             nothing_new = transcript.events + transcript.finishes == before
@@ -161,13 +162,14 @@ class Relay:
         if self.rewrite:
             data = self.rewrite(data)
         told = transcript.tokens
-        transcript.tokens = max(transcript.events, int(transcript.characters * transcript.tokens_per_character))
-        self._attempt.output(data, transcript.tokens - told)
+        tokens = int(transcript.characters * transcript.tokens_per_character)
+        transcript.tokens = tokens = tokens if tokens > transcript.events else transcript.events
+        self._attempt.output(data, tokens - told)
 
     def _fail(self, error: Any, earlier: bytes, event: bytes, before: int) -> None:
         self._deliver(earlier, before)
         code = error.get("code") if isinstance(error, dict) else None
         if code in _UNAVAILABLE:
             raise Lost("it ended its stream as unavailable")
-        self._call.ending, self._call.transcript.pieces = event + b"\n\n", None
+        self._call.ending, self._transcript.pieces = event + b"\n\n", None
         raise RequestError(Code.INTERNAL, "the server ended its stream with an error")

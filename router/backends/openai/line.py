@@ -17,6 +17,11 @@ _MOST_HEADERS = 256
 
 
 class Line(asyncio.Protocol):
+    __slots__ = (
+        *("_changed", "_chunks", "_error", "_feed", "_keeps_alive", "_parser", "_transport"),
+        *("closed", "ended", "headers", "on_body", "status"),
+    )
+
     def __init__(self) -> None:
         self.status = 0
         self.headers: Headers = []  # names are in lower case
@@ -90,9 +95,9 @@ class Line(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.closed = True
             self._transport.abort()
-        if (feed := self._feed) and self._chunks:
+        if (feed := self._feed) and (chunks := self._chunks):
             try:
-                if not feed(self._take()):
+                if not feed(chunks.pop() if len(chunks) == 1 else self._take()):
                     return
             except Exception as error:
                 self._error = error
