@@ -26,7 +26,7 @@ class Outlet:
         self._waiting: deque[Make | bytes] = deque()
         self._bytes = 0
         self._wake: asyncio.Future[None] | None = None
-        self._room: asyncio.Event | None = None
+        self._room: asyncio.Future[None] | None = None
         self._closed = False
         self._error: RequestError | None = None
 
@@ -53,12 +53,10 @@ class Outlet:
     async def room(self) -> None:
         """For whoever could otherwise fill it without bound. Raises if the client reads nothing for too long."""
         while self.full:
-            self._room = self._room or asyncio.Event()
-            self._room.clear()
-            try:
-                await asyncio.wait_for(self._room.wait(), SLOW_READER_S)
-            except asyncio.TimeoutError:
-                raise RequestError(Code.CANCELLED, f"the client read nothing for {SLOW_READER_S:g} s") from None
+            self._room = self._room or asyncio.get_running_loop().create_future()
+            done, _ = await asyncio.wait([self._room], timeout=SLOW_READER_S)  # `wait_for` can swallow a cancel
+            if not done:
+                raise RequestError(Code.CANCELLED, f"the client read nothing for {SLOW_READER_S:g} s")
 
     async def next(self) -> bytes | None:
         """None is the end."""
@@ -75,7 +73,8 @@ class Outlet:
                 self.direct = None
         message = self._waiting.popleft()
         if self._room:
-            self._room.set()
+            self._room.set_result(None)
+            self._room = None
         if isinstance(message, bytes):
             self._bytes -= len(message)
             return message

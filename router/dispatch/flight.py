@@ -23,7 +23,7 @@ _ids = itertools.count(1)
 class Flight:
     __slots__ = (
         *("_progressed", "_receiver", "_strikes", "_timer", "_worker_id", "ended_s", "error", "first_token_s", "id"),
-        *("leased_s", "pauses", "pool", "request", "resumes", "stranded_s", "ticket", "worker", "workers"),
+        *("leased_s", "pause_s", "pauses", "pool", "request", "resumes", "stranded_s", "ticket", "worker", "workers"),
     )
 
     def __init__(self, pool: "Pool", request: Request, receiver: Receiver) -> None:
@@ -57,6 +57,7 @@ class Flight:
         self.error: RequestError | None = None
         self.resumes = 0  # attempts that went on from tokens already made
         self.pauses = 0
+        self.pause_s = 0.0  # the longest
         self._progressed = False  # in this attempt
         self._strikes = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -89,13 +90,15 @@ class Flight:
         self.worker.backend.start(self)
 
     def output(self, item: Any, tokens: int) -> None:
-        ticket = self.ticket
+        ticket, now = self.ticket, time.monotonic()
         ticket.made += tokens
-        now = ticket.last_s = time.monotonic()
         if not self._progressed and self.worker:
             self._progressed = True
+            if self.pauses:
+                self.pause_s = max(self.pause_s, now - ticket.last_s)
             self.first_token_s = self.first_token_s or now
             self.pool.first_token(self, now)
+        ticket.last_s = now
         if item is not None and self._receiver:
             self._receiver.output(item, self._worker_id)
 
@@ -108,8 +111,6 @@ class Flight:
         receiver, self._receiver, self.ticket.owner = self._receiver, None, None  # leaves no cycle to collect
         if receiver:
             receiver.end(error)
-        if not self.request.internal:
-            asyncio.get_running_loop().call_soon(self.pool.count, self)  # after its client's answer is written
 
     def fail(self, error: RequestError) -> None:
         """End it from our side."""

@@ -132,10 +132,9 @@ class Pool:
         self.flights.remove(flight)
         if flight.request.adapter:
             self.warmth.release(flight.request.adapter)
-
-    def count(self, flight: Flight) -> None:
-        self.totals.add(flight)
-        self._wiring.observe(flight)
+        if not flight.request.internal:
+            self.totals.add(flight)
+            self._wiring.observe(flight)
 
     def workers_changed(self) -> None:
         if any(load.open for load in self.scheduler.loads.values()):

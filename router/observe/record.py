@@ -34,6 +34,7 @@ class Record(Struct, gc=False):
     attempts: list[str]  # the worker of each
     resumes: int
     pauses: int
+    pause_s: float  # the longest
     wait_s: float  # this and the next two: from its arrival
     first_token_s: float | None
     total_s: float
@@ -72,6 +73,7 @@ def record_of(flight: Flight) -> Record:
         flight.workers,
         flight.resumes,
         flight.pauses,
+        flight.pause_s,
         (flight.leased_s or until_s) - arrived_s,
         first_token_s,
         until_s - arrived_s,
@@ -94,7 +96,8 @@ def _judge(record: Record, targets: LatencyTargets) -> bool | None:
         return False if gave_up or record.outcome in FAULTS else None
     if record.first_token_s is not None:
         rest_s = record.total_s - record.first_token_s
-        return record.first_token_s <= first_s and rest_s <= targets.rest_s(record.output_tokens)
+        in_time = record.first_token_s <= first_s and rest_s <= targets.rest_s(record.output_tokens)
+        return in_time and record.pause_s <= targets.pause_s
     if record.output_tokens:  # it came all at once
         return record.total_s <= first_s + targets.rest_s(record.output_tokens)
     return None

@@ -1,6 +1,7 @@
 """The scheduler's model of one worker, kept from its own decisions and the token stream."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
@@ -60,6 +61,7 @@ class Lender:
     adapter: str = ""
     worth_s: float = -math.inf
     behind_s: float = -math.inf  # when, if paused now, it would fall behind the token target
+    limit_s: float = -math.inf  # when that pause would be too long
     priority: int = 0  # the best among its tickets
     checked_s: float = -math.inf
     pays: bool = False  # as of then
@@ -76,6 +78,7 @@ class Load:
         self.tickets: dict[Ticket, _Stay] = {}
         self.prefilling: set[Ticket] = set()
         self.sharers: dict[str, dict[Ticket, None]] = {}  # by adapter
+        self.fixed: Counter[str] = Counter()  # adapter -> its tickets that cannot be paused
         self.paused: dict[str, Pause] = {}  # by adapter
         self.lender: Lender | None = None  # kept until something changes
         self.sequences = 0  # this and the next count paused tickets too, so they can always go on
@@ -166,7 +169,7 @@ class Load:
         self._context_tokens += stay.context_tokens
         self._prefilled_s = now + backlog_s + stall_s
         self._stalled += stall_s / _RECENT_S
-        if not ticket.worker:  # as against going on from a pause
+        if ticket.adapter not in self.paused:
             ticket.cached_tokens = self._prefixes.cached_tokens(ticket.blocks)
             ticket.tier = self.adapters.tier(ticket.adapter) if ticket.adapter else None
         self._prefill_tokens += self._new_tokens(ticket)
@@ -175,6 +178,8 @@ class Load:
         if ticket.adapter:
             self.adapters.acquire(ticket.adapter)
             self.sharers.setdefault(ticket.adapter, {})[ticket] = None
+            if not ticket.pausable:
+                self.fixed[ticket.adapter] += 1
             self._count_lone_slots()
             if self.capacity.adapter_lifetime:
                 self.adapters_seen.add(ticket.adapter)
@@ -223,6 +228,8 @@ class Load:
             del self.sharers[ticket.adapter][ticket]
             if not self.sharers[ticket.adapter]:
                 del self.sharers[ticket.adapter]
+            if not ticket.pausable:
+                self.fixed -= Counter([ticket.adapter])
             self._count_lone_slots()
 
     def _forget_paused(self, ticket: Ticket) -> None:
@@ -234,7 +241,7 @@ class Load:
 
     def _new_tokens(self, ticket: Ticket) -> int:
         cached = self._prefixes.cached_tokens(ticket.blocks)
-        if ticket.worker:  # it was paused, so most of its answer is cached too
+        if ticket.made and ticket.adapter in self.paused:  # most of its answer is cached too
             return max(0, ticket.prompt_tokens - cached) + BLOCK_TOKENS
         return max(0, ticket.prompt_tokens + ticket.made - (cached if cached >= _SHORTEST_PREFIX else 0))
 

@@ -208,6 +208,8 @@ class Matching:
                 )
             ]
         able = [load for load in loads if load.fits(ticket) and load.may_run(ticket)]
+        if adapter:
+            able = [load for load in able if not load.paused or self._turns.allows(load, ticket)]
         if claims:
             able = [
                 load

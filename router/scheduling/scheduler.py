@@ -34,7 +34,7 @@ class Scheduler:
         self.loads: dict[str, Load] = {}
         self.waiting = Waiting()
         self.experience = Experience()
-        self._turns = count(1)
+        self._starts = count(1)
 
     @property
     def pending(self) -> bool:
@@ -71,6 +71,9 @@ class Scheduler:
             ticket.order_s = min(ticket.order_s, last_start_s)
         if ticket.made:  # its client is looking at half an answer
             ticket.start_by_s = ticket.overdue_s = min(ticket.overdue_s, ticket.arrived_s)
+        # No pause may be the reason for a missed deadline.
+        ends_by_s = ticket.overdue_s + self.targets.rest_s(ticket.max_tokens)
+        ticket.pausable = ticket.watched and ends_by_s < ticket.deadline_s and ticket.may_pause()
         ticket.urgent, ticket.awaits, ticket.review_s = False, None, -math.inf
         self.waiting.add(ticket)
 
@@ -86,7 +89,7 @@ class Scheduler:
             if ticket.adapter in load.paused or (self.policy == "cost" and not load.has_slot(ticket)):
                 turns.open(load, ticket.adapter)
             load.add(ticket, now)
-            ticket.worker, load.turn = load.worker, next(self._turns)
+            ticket.worker, load.turn = load.worker, next(self._starts)
             turns.moves.started.append(ticket)
             return self.waiting.charge(ticket, ticket.prompt_tokens + _answer_charge(ticket))
 

@@ -42,6 +42,7 @@ class Ticket:
     order_s: float = 0.0  # its place among those that can still meet the target
     start_by_s: float = 0.0  # any later, and its first token misses the target
     overdue_s: float = 0.0  # from then on it goes before those
+    pausable: bool = False  # as a rule; `may_pause` has the last word
     urgent: bool = False  # room is being cleared for it
     awaits: str | None = None  # a busy worker that is worth waiting for,
     review_s: float = 0.0  # and until when

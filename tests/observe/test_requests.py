@@ -103,8 +103,10 @@ def test_the_request_log_outlasts_a_failing_disk_and_is_flushed_at_the_end(tmp_p
 @pytest.mark.parametrize(
     ("fields", "verdict"),
     [
-        ({"first_token_s": 0.9, "output_token_s": 0.04}, True),
-        ({"first_token_s": 0.9, "output_token_s": 0.06}, False),
+        ({"first_token_s": 0.9, "total_s": 5, "output_tokens": 100}, True),
+        ({"first_token_s": 0.9, "total_s": 7, "output_tokens": 100}, False),
+        ({"first_token_s": 0.9, "total_s": 1.5, "output_tokens": 3}, True),
+        ({"first_token_s": 0.9, "total_s": 5, "output_tokens": 100, "pause_s": 3}, False),
         ({"first_token_s": 1.2}, False),
         ({"first_token_s": 1.2, "prompt_tokens": 8000}, True),
         ({"total_s": 5, "output_tokens": 100}, True),

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 import trustme
+import uvloop
 
 from router.backends.openai.call import Lost
 from router.backends.openai.connection import Connection, Unreachable
@@ -60,6 +61,32 @@ async def test_less_than_an_answer_is_a_loss(answer):
     async with answering(answer, closes=True) as (connection, _):
         with pytest.raises(Lost):
             await connection.fetch("/health")
+
+
+def test_a_server_that_accepts_and_closes_at_once_is_a_loss():
+    class Closing(asyncio.Protocol):
+        def connection_made(self, transport):
+            transport.close()
+
+    async def main():
+        async with await asyncio.get_running_loop().create_server(Closing, "127.0.0.1", 0) as server:
+            connection = Connection(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None)
+            for _ in range(20):
+                with pytest.raises(Lost):
+                    await connection.fetch("/health")
+
+    uvloop.run(main())  # the router's loop, which refuses a write to a closed socket
+
+
+@pytest.mark.parametrize("turns", range(1, 12))
+async def test_a_cancel_is_heeded_at_any_moment_of_connecting(turns):
+    async with answering(b"") as (connection, _):
+        asking = asyncio.create_task(connection.fetch("/health"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        asking.cancel()
+        await asyncio.wait([asking], timeout=30)
+        assert asking.cancelled()
 
 
 async def test_a_certificate_must_be_trusted(tmp_path, monkeypatch):

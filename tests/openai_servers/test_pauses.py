@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of /v1/
 def _one_slot():
     with MockServer(adapters=["lender", "borrower"]) as mock:
         model = servers(mock, max_batch_size=8, adapters={"gpu_slots": 1})
-        with serving({"m": model}, latency_targets=LENDING) as router:
+        with serving({"m": model}, latency_targets=LENDING, queue={"no_worker_s": 600}) as router:
             complete(router, model="lender")
             time.sleep(1)  # so that the adapter counts as one that returns
             yield router, mock
@@ -57,7 +57,7 @@ def test_a_paused_completion_keeps_its_text_limit_and_usage(one_slot, max_tokens
     before = router.pauses()
     mock.set(stops_at=1 + tokens if tokens < max_tokens else None)
     chunks, stream = held_stream(router, "lender", max_tokens)
-    assert text_of(complete(router, model="borrower", max_tokens=2)) == answer("Once", 2, "borrower")
+    assert text_of(complete(router, model="borrower", max_tokens=2, stream=True)) == answer("Once", 2, "borrower")
     mock.set(after=None)
     assert_whole([*chunks, *stream], tokens)
     assert sum(seen["body"]["max_tokens"] == 1 for seen in mock.state["seen"]) == counts

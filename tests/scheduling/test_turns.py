@@ -10,6 +10,10 @@ from router.simulation.traffic import Mix
 from tests.scheduling.bench import Bench
 
 
+def send(bench, **fields):
+    return bench.send(**{"may_pause": lambda: True} | fields)
+
+
 def make(bench, ticket, tokens):
     """Quickly, so that it is ahead of the target."""
     bench.now += 0.01
@@ -25,7 +29,7 @@ def running_ahead(returns=12, tokens=100, capacity=None, **fields):
     for _ in range(returns):
         bench.serve(adapter="warm", token_s=0.005)
         bench.wait(1)
-    ticket = bench.send(**{"max_tokens": 900, "adapter": "warm", "may_pause": lambda: True} | fields)
+    ticket = send(bench, **{"max_tokens": 900, "adapter": "warm"} | fields)
     make(bench, ticket, tokens)
     return bench, ticket
 
@@ -33,7 +37,7 @@ def running_ahead(returns=12, tokens=100, capacity=None, **fields):
 def test_an_answer_lends_its_slot_and_goes_on_when_that_is_free():
     bench, lender = running_ahead()
     kv_tokens = bench.loads["w0"].kv_tokens
-    borrower = bench.send(max_tokens=10, adapter="cold")
+    borrower = send(bench, max_tokens=10, adapter="cold")
     assert (bench.moves.paused, bench.moves.started) == ([lender], [borrower])
     assert bench.scheduler.pending and bench.loads["w0"].kv_tokens == kv_tokens + 110
     bench.finish(borrower)
@@ -43,9 +47,10 @@ def test_an_answer_lends_its_slot_and_goes_on_when_that_is_free():
 
 def test_a_pause_ends_within_its_limit_though_the_borrower_is_not_ahead():
     bench, lender = running_ahead()
-    borrower = bench.send(adapter="cold", may_pause=lambda: True)
+    borrower = send(bench, adapter="cold")
     make(bench, borrower, 0)
     while not bench.moves.resumed:
+        borrower.last_s = bench.now
         bench.wait(0.02)
         assert bench.now - lender.last_s < 2
     assert bench.moves.paused == [borrower] and bench.now - lender.last_s > 1
@@ -53,8 +58,8 @@ def test_a_pause_ends_within_its_limit_though_the_borrower_is_not_ahead():
 
 def test_a_request_for_a_paused_adapter_shares_its_next_turn():
     bench, lender = running_ahead()
-    borrower = bench.send(max_tokens=10, adapter="cold", may_pause=lambda: True)
-    follower = bench.send(adapter="warm")
+    borrower = send(bench, max_tokens=10, adapter="cold")
+    follower = send(bench, adapter="warm")
     assert follower.worker is None
     assert bench.finish(borrower) == [] and bench.moves.resumed == [lender]
     assert bench.wait(0.02) == [follower]
@@ -74,24 +79,41 @@ def test_a_request_for_a_paused_adapter_shares_its_next_turn():
 )
 def test_some_answers_are_not_paused(why_not):
     bench, _ = running_ahead(**why_not)
+    assert send(bench, adapter="cold").worker is None and not bench.moves.paused
+
+
+def test_an_answer_that_could_not_give_the_slot_back_neither_borrows_nor_joins():
+    bench, _ = running_ahead()
     assert bench.send(adapter="cold").worker is None and not bench.moves.paused
+    assert send(bench, adapter="cold").worker and bench.loads["w0"].paused
+    assert bench.send(adapter="cold").worker is None
+
+
+def test_new_requests_wait_once_a_pause_is_past_its_limit():
+    bench, lender = running_ahead()
+    borrower = send(bench, adapter="cold")  # it cannot be paused before its first token
+    bench.wait(2)
+    assert send(bench, adapter="cold").worker is None
+    make(bench, borrower, 1)
+    bench.wait(0)
+    assert bench.moves.resumed == [lender]
 
 
 def test_a_limit_of_zero_turns_pauses_off():
     bench, _ = running_ahead()
     bench.scheduler.targets = LatencyTargets(pause_s=0)
-    assert bench.send(adapter="cold").worker is None
+    assert send(bench, adapter="cold").worker is None
 
 
 def test_nothing_is_paused_while_a_slot_is_free():
     bench, _ = running_ahead()
     bench.scheduler.add_worker("w1", bench.loads["w0"].capacity).open = True
-    assert bench.send(adapter="cold").worker == "w1" and not bench.moves.paused
+    assert send(bench, adapter="cold").worker == "w1" and not bench.moves.paused
 
 
 def test_an_answer_that_ends_while_paused_leaves_nothing():
     bench, lender = running_ahead()
-    borrower = bench.send(adapter="cold")
+    borrower = send(bench, adapter="cold")
     bench.cancel(lender)
     bench.cancel(borrower)
     load = bench.loads["w0"]

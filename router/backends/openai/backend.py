@@ -66,7 +66,6 @@ class OpenAiBackend:
 
     def cancel(self, attempt: Attempt) -> None:
         if (exchange := self._exchanges.pop(attempt.id, None)) and exchange.task:
-            exchange.call.paused = True  # unless it is rewound, or never starts again
             exchange.hang_up()
             exchange.task.cancel()
 
@@ -111,17 +110,19 @@ class OpenAiBackend:
 
     async def _continue(self, exchange: _Exchange, fields: dict[str, Any], to_load: Adapter | None) -> None:
         attempt, call = exchange.attempt, exchange.call
-        if call.paused and (rest := Continuation(call, fields)).skip_count():  # a count would lengthen the pause
-            both = self._send(exchange, rest.fields), rest.count_prompt(self._connection)
-            line, error = await asyncio.gather(*both, return_exceptions=True)
+        rest = Continuation(call, fields)
+        if not call.lost and (uncounted := rest.uncounted()):  # it was paused, and a count would lengthen that
+            both = rest.count_prompt(self._connection), self._send(exchange, uncounted)
+            error, line = await asyncio.gather(*both, return_exceptions=True)
             if isinstance(line, Line) and not error:
                 with suppress(Shortened, CannotContinue):
                     return await self._answer(exchange, line, Relay(attempt, call, rest.rewrite, shortened=True), rest)
             exchange.hang_up()
+            rest = Continuation(call, fields)
+        call.lost = False
         if to_load:
             self._loader.forget(fields["model"])  # it may have restarted
             await self._loader.load(to_load)
-        rest = Continuation(call, fields)
         await rest.count(self._connection)
         if rest.fields["max_tokens"] <= 0:
             return attempt.output(rest.rewrite(rest.last_events()), 0)

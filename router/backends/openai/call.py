@@ -46,7 +46,7 @@ class Call:
     transcript: Transcript
     move_on: Callable[[], bool] = field(init=False)  # steers it to servers not yet tried, if there are any
     head: Head | None = None
-    paused: bool = False  # its next attempt is on the server that had its last
+    lost: bool = False  # so the next server has none of it cached
     ending: bytes | None = None  # an unstreamed answer, or the server's own error event
 
     def can_continue(self) -> bool:
@@ -54,5 +54,5 @@ class Call:
 
     def rewind(self) -> bool:
         self.move_on()
-        self.paused = False
+        self.lost = self.transcript.begun
         return not self.transcript.begun or self.can_continue()

@@ -1,7 +1,6 @@
 """HTTP to one server."""
 
 import asyncio
-import os
 import ssl
 import time
 from base64 import b64encode
@@ -96,12 +95,13 @@ class Connection:
 
     async def _connect(self, suspect: bool) -> Line:
         url, loop = self._url, asyncio.get_running_loop()
-        opening = loop.create_connection(Line, url.raw_host or "", url.port or 80, ssl=self._tls)
+        opening = loop.create_task(loop.create_connection(Line, url.raw_host or "", url.port or 80, ssl=self._tls))
         try:
-            return (await asyncio.wait_for(opening, _CONNECT_S))[1]
-        except (OSError, asyncio.TimeoutError) as error:
-            # For clients too, so it holds no address.
-            reason = (
-                os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else type(error).__name__
-            )
-            raise Unreachable(f"no connection: {reason}", suspect) from error
+            await asyncio.wait([opening], timeout=_CONNECT_S)  # `wait_for` can swallow a cancel before Python 3.12
+        except asyncio.CancelledError:
+            if not (opening.cancel() or opening.exception()):
+                opening.result()[1].close()
+            raise
+        if error := TimeoutError() if opening.cancel() else opening.exception():
+            raise Unreachable(f"no connection: {type(error).__name__}", suspect) from error  # clients see no address
+        return opening.result()[1]

@@ -46,7 +46,8 @@ class Line(asyncio.Protocol):
         """Wait for the status and headers. False if the connection closed first."""
         self.status, self.headers, self.ended = 0, [], False
         self._chunks.clear()
-        self._transport.write(request)
+        if not self.closed:  # a proxy whose server is down accepts, and closes at once
+            self._transport.write(request)
         while not (self.status or self.closed):
             await self._change()
         return bool(self.status)

@@ -21,18 +21,19 @@ class Continuation:
     """We have no tokenizer, and an event may hold several tokens, so the server is asked to count them."""
 
     def __init__(self, call: Call, fields: dict[str, Any]) -> None:
+        if call.transcript.pieces is None:
+            raise CannotContinue("sent an event that cannot be read")
         self._call = call
         self._first = msgspec.json.decode(call.transcript.first_event)
         self._original = fields
-        self._text = "".join(call.transcript.pieces or ())
+        self._text = "".join(call.transcript.pieces)
         self.made = call.transcript.events  # the least that it can be
         self.fields = fields | {"prompt": fields["prompt"] + self._text}
 
-    def skip_count(self) -> bool:
-        """Ask only for as many tokens as are surely left, if that is worth a request. No token is under a byte."""
+    def uncounted(self) -> dict[str, Any] | None:
+        """A request for the tokens that are surely left, since none is under a byte. Its end may cut a stop string."""
         left = self._original["max_tokens"] - len(self._text.encode())
-        self.fields["max_tokens"] = left
-        return bool(left >= _LEAST_UNCOUNTED)
+        return self.fields | {"max_tokens": left} if left >= _LEAST_UNCOUNTED and not self.fields.get("stop") else None
 
     async def count(self, connection: Connection) -> None:
         # One after the other, so that with a prefix cache these and the request itself share one prefill.
