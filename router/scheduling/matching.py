@@ -22,6 +22,7 @@ _STANDING = 2
 
 # When a worker is given no more
 _PRESSURE = 0.95  # of the time that the token target allows
+_SLOW = 0.05  # less, for each time that a worker is slower: one prompt moves it further
 _BACKLOG = 0.25  # of the first-token target, in prompts still to do
 
 # Timely tickets against late ones
@@ -143,7 +144,7 @@ class Matching:
             return True
         if load.prefilling and load.backlog_s(now) > _BACKLOG * targets.first_token_s:
             return False
-        if load.stalled(now) + load.step_s() / targets.output_token_s < _PRESSURE:
+        if load.stalled(now) + load.step_s() / targets.output_token_s < _PRESSURE - _SLOW * max(0, load.slowness - 1):
             return True
         too_slow = load.slowness * rates.step_s > 0.6 * targets.output_token_s
         return too_slow or not rates.trusted or len(load.tickets) == len(load.prefilling)

@@ -17,7 +17,7 @@ _LONGEST = 0.8  # the rest is for getting going again
 _SHORTEST = 0.15
 _NEARLY_OVER = 0.2
 _MARGIN = 0.075  # taken off an answer's lead
-_AIM = 0.95  # of the token target
+_CAUTION = 0.5  # the share of the token target that a lead leaves out, on a worker that only just meets it
 _BACKLOGS = 1.5  # going on takes this many prefill backlogs, as more prompts may join the same step
 
 # Whether it pays, in seconds of a slot
@@ -25,7 +25,7 @@ _LEAST_WORTH_S = 0.55
 _ANSWER_S = 0.17  # what it costs to stop an answer and start it again
 _EVEN_RATE = 0.08  # an adapter that returns this often each second gains half of its pause
 _LEAD = 0.05  # more, for each second that the lender is ahead
-_CROWDED = 0.52  # the share of a worker's slot time that its adapters may need just to keep up
+_CROWDED = 0.5  # the share of a worker's slot time that its adapters may need just to keep up
 _FULL = 0.8  # the same, before a slot is given to an answer that cannot be paused
 _REVIEW_S = 0.05
 
@@ -124,7 +124,7 @@ class Turns:
 
     def _choose(self, load: Load) -> Lender:
         now, targets = self._now, self._targets
-        best = Lender(now)
+        best, aim = Lender(now), 1 - _CAUTION * (load.token_s(now) / targets.output_token_s) ** 2
         for adapter, tickets in load.sharers.items() if load.capacity.prefix_cache else ():
             cost_s = _ANSWER_S * len(tickets)
             if (
@@ -133,7 +133,7 @@ class Turns:
                 or not load.prefilling.isdisjoint(tickets)
             ):
                 continue
-            behind_s = min([ticket.first_s + _AIM * targets.rest_s(ticket.made) for ticket in tickets])
+            behind_s = min([ticket.first_s + aim * targets.rest_s(ticket.made) for ticket in tickets])
             behind_s -= _MARGIN * targets.pause_s
             rate, lead_s = self._returns.rate(adapter), behind_s - now
             gain = rate / (rate + _EVEN_RATE) * (1 + _LEAD * lead_s)
