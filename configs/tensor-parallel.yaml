@@ -6,6 +6,7 @@ latency_targets:
   first_token_s: 1.0
   prompt_token_s: 0.00005 # added to first_token_s for each prompt token
   output_token_s: 0.05
+  pause_s: 2.0
 
 models:
   llama:

@@ -32,14 +32,8 @@ NAME_RULE = "an adapter's name has 1 to 255 printable characters, no slash, and 
 
 
 class Catalogue:
-    def __init__(
-        self,
-        settings: Adapters,
-        store_folder: Path,
-        spec: EngineSpec | None,
-        on_change: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._settings, self._spec, self._on_change = settings, spec, on_change
+    def __init__(self, settings: Adapters, store_folder: Path, spec: EngineSpec | None) -> None:
+        self._settings, self._spec = settings, spec
         self._limit = int(settings.store_limit_gib * 2**30)
         self._store = Store(store_folder)
         self._snapshots = Snapshots(self._store)
@@ -47,7 +41,7 @@ class Catalogue:
         # Where two of these have one name, the earlier wins.
         self._hub: dict[Key, Entry] = {}
         self._kept = Kept(self._store, self._snapshots, self._limit)
-        self._dir = Directory(Path(settings.dir or "").absolute(), self._snapshots, self._turns, self._limit, on_change)
+        self._dir = Directory(Path(settings.dir or "").absolute(), self._snapshots, self._turns, self._limit)
 
     async def open(self) -> None:
         self._snapshots.base = await asyncio.to_thread(read_base, self._settings, self._spec)
@@ -137,11 +131,9 @@ class Catalogue:
             except (SetupError, OSError) as error:
                 raise invalid(str(error)) from error
             with about(name):
-                adapter = await self._kept.put(
+                return await self._kept.put(
                     Record(name, source), partial(folders.copy, folder, limit_bytes=self._limit)
                 )
-            self._on_change()
-            return adapter
 
         return await self._in_turn(name, work)
 
@@ -151,7 +143,6 @@ class Catalogue:
                 other = self._find(name)
                 raise invalid(f"{_configured(other)}; remove it there") if other else _unknown(name)
             await self._kept.remove(entry)
-            self._on_change()
 
         await asyncio.shield(self._turns.start(name, work))
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -39,12 +39,9 @@ class Watch:
 
 
 class Directory:
-    def __init__(
-        self, root: Path, snapshots: Snapshots, turns: Turns, limit: int, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, root: Path, snapshots: Snapshots, turns: Turns, limit: int) -> None:
         self.entries: dict[Key, Entry] = {}
         self._root, self._snapshots, self._turns, self._limit = root, snapshots, turns, limit
-        self._on_change = on_change
         self._watches: dict[Entry, Watch] = {}
         self._listed_ctime, self._listed_s = 0.0, 0.0
 
@@ -58,7 +55,6 @@ class Directory:
         """Finds a new folder ahead of the next scan."""
         if folders.is_name(name) and await asyncio.to_thread(os.path.isdir, self._root / name):
             self._enter([name])
-            self._on_change()
 
     async def load(self, entry: Entry) -> Adapter:
         """For an entry with no snapshot. Comes back held."""
@@ -74,8 +70,6 @@ class Directory:
                 self._watches[entry] = Watch(files, files)
             raise
         self._watches[entry] = Watch(files, files)
-        if watch and watch.read != files:
-            self._on_change()
         return adapter
 
     async def scan(self) -> None:
@@ -88,8 +82,6 @@ class Directory:
                 self._watches.pop(entry := self.entries.pop(name), None)
                 entry.become(self._snapshots, None)
             self._enter(new)
-            if gone or new:
-                self._on_change()
         watches = self._watches.copy()
         stamps = await asyncio.to_thread(lambda: [folders.stamp(entry.folder) for entry in watches])
         for entry, files in zip(watches, stamps, strict=True):
@@ -139,5 +131,3 @@ class Directory:
             entry.become(self._snapshots, version)
             watch.read = watch.seen
             self._snapshots.release(version.adapter.key)
-        if entry.version != old:
-            self._on_change()

@@ -11,9 +11,9 @@ from functools import cached_property
 from router.config.schema import LatencyTargets
 from router.scheduling.cost import Costs
 from router.scheduling.learning import Experience
+from router.scheduling.lending import Lending
 from router.scheduling.load import Load
 from router.scheduling.ticket import Ticket
-from router.scheduling.turns import Turns
 from router.scheduling.waiting import Waiting
 
 _OVERDUE, _TIMELY, _LATE = range(3)
@@ -54,10 +54,10 @@ class Matching:
         waiting: Waiting,
         targets: LatencyTargets,
         experience: Experience,
-        turns: Turns,
+        lending: Lending,
     ) -> None:
         self._now = now
-        self._turns = turns
+        self._lending = lending
         self._loads = loads
         self._waiting = waiting
         self._targets = targets
@@ -72,7 +72,7 @@ class Matching:
         scarcity = used / (slots or 1) * (len(self._easy) / (len(loads) or 1)) ** 2
         self._costs = Costs(now, targets, experience, scarcity)
         self._paused = [adapter for load in loads for adapter in load.paused]
-        self._lending = used + len(self._paused) >= slots > 0
+        self._none_free = used + len(self._paused) >= slots > 0
         self._slots_full = used + 1 >= 0.95 * slots > 0
         arriving = now - experience.arrived_s < targets.first_token_s
         self._spare_slots = slots - used - arriving * int(_RESERVED_SLOTS * slots)  # those that late tickets may take
@@ -129,7 +129,8 @@ class Matching:
             return set(waiting), set()
         joinable = {""}.union(*[load.adapters.running for load in self._easy]) if self._easy else set()
         slot_free = any(
-            load.adapters.free_slots or load.paused or (self._lending and self._turns.pays(load)) for load in self._easy
+            load.adapters.free_slots or load.paused or (self._none_free and self._lending.pays(load))
+            for load in self._easy
         )
         timely = slot_free or waiting.contested or ("" in joinable and "" in waiting.by_adapter)
         front = waiting.front(now, {load.worker for load in self._room}, joinable, timely)
@@ -203,14 +204,14 @@ class Matching:
                 if adapter in (running := load.adapters.running)
                 or (len(running) < load.adapters.gpu_slots and (may_open or not (running and load.capacity.gpu_slots)))
                 or (
-                    self._lending
+                    self._none_free
                     and not (standing == _LATE and adapter in load.paused)
-                    and self._turns.lends(load, ticket)
+                    and self._lending.lends(load, ticket)
                 )
             ]
         able = [load for load in loads if load.fits(ticket) and load.may_run(ticket)]
         if adapter:
-            able = [load for load in able if not load.paused or self._turns.allows(load, ticket)]
+            able = [load for load in able if not load.paused or self._lending.allows(load, ticket)]
         if claims:
             able = [
                 load

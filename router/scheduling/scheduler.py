@@ -1,7 +1,7 @@
 """Holds each request until some worker can start it, and chooses request and worker together.
 
 docs/scheduling.md explains the whole. `waiting` is the queue, `load` the model of a worker, `cost` the price of a
-pairing, `matching` one pass, `turns` the lending of slots, and `learning` what is measured along the way.
+pairing, `matching` one pass, `lending` the turns in a slot, and `learning` what is measured along the way.
 """
 
 import math
@@ -11,11 +11,11 @@ from itertools import count
 from router.config.schema import LatencyTargets, Policy
 from router.scheduling.cost import first_token_by_s
 from router.scheduling.learning import Experience
+from router.scheduling.lending import Lending, Moves
 from router.scheduling.load import Capacity, Load
 from router.scheduling.matching import Matching
 from router.scheduling.residency import Tier
 from router.scheduling.ticket import Ticket
-from router.scheduling.turns import Moves, Turns
 from router.scheduling.waiting import Waiting
 
 TICK_S = 0.02  # while any ticket is `pending`, `assign` is called this often even if nothing happens
@@ -79,29 +79,29 @@ class Scheduler:
 
     def assign(self, now: float) -> Moves:
         """A ticket that starts gets its `worker`. Call this after any other method."""
-        turns = Turns(now, self.targets, self.experience.returns)
+        lending = Lending(now, self.targets, self.experience.returns)
         sharing = [load for load in self.loads.values() if load.paused]
         for load in sharing:
-            turns.serve_due(load)
+            lending.serve_due(load)
 
         def start(ticket: Ticket, load: Load) -> bool:
             self.waiting.remove(ticket)
             if ticket.adapter in load.paused or (self.policy == "cost" and not load.has_slot(ticket)):
-                turns.open(load, ticket.adapter)
+                lending.open(load, ticket.adapter)
             load.add(ticket, now)
             ticket.worker, load.turn = load.worker, next(self._starts)
-            turns.moves.started.append(ticket)
+            lending.moves.started.append(ticket)
             return self.waiting.charge(ticket, ticket.prompt_tokens + _answer_charge(ticket))
 
         if self.waiting and self.policy == "cost":
-            matching = Matching(now, list(self.loads.values()), self.waiting, self.targets, self.experience, turns)
-            turns.moves.cut_short = matching.run(start)
+            matching = Matching(now, list(self.loads.values()), self.waiting, self.targets, self.experience, lending)
+            lending.moves.cut_short = matching.run(start)
         else:
             while self.waiting and self._forward(now, start):
                 pass
         for load in sharing:
-            turns.fill(load)
-        return turns.moves
+            lending.fill(load)
+        return lending.moves
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         """The first since it was started or resumed. Called for watched tickets only."""

@@ -90,10 +90,10 @@ async def start(model, root, tmp_path, monkeypatch):
             opened.close()
         running.clear()
 
-    async def start(spec="tiny", on_change=lambda: None, **settings):
+    async def start(spec="tiny", **settings):
         stop()
         spec = spec_of(model) if spec == "tiny" else spec
-        opened = Catalogue(Adapters(**{"dir": str(root)} | settings), tmp_path / "store", spec, on_change)
+        opened = Catalogue(Adapters(**{"dir": str(root)} | settings), tmp_path / "store", spec)
         try:
             await opened.open()
         except BaseException:

@@ -36,26 +36,24 @@ async def test_nothing_is_read_or_written_until_first_use_and_then_lookups_never
 
 
 async def test_folders_come_and_go(start, root, model):
-    changes = []
-    catalogue = await start(on_change=lambda: changes.append(catalogue.names()))
+    catalogue = await start()
     write_adapter(root / "a", model, 0)
     adapter = await catalogue.by_name("a")
     write_adapter(root / "b", model, 1)
     await until(lambda: "b" in catalogue)
     shutil.rmtree(root / "a")
     await until(lambda: not Path(adapter.weights.folder).exists())
-    assert (changes[0], changes[-1]) == (["a"], ["b"])
+    assert catalogue.names() == ["b"]
     await refusal(catalogue.by_name("a"), Code.NOT_FOUND)
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"seed": 0, "lora_alpha": 3}])
 async def test_a_held_version_outlives_its_replacement(start, root, model, tmp_path, change):
-    changes = []
     shutil.copytree(write_adapter(root / "a", model, 0), tmp_path / "old")
-    catalogue = await start(on_change=lambda: changes.append(1))
+    catalogue = await start()
     catalogue.hold(old := await catalogue.by_name("a"))
     write_adapter(root / "a", model, **change)
-    await until(lambda: changes and version(catalogue) not in (old.key, None))
+    await until(lambda: version(catalogue) not in (old.key, None))
     new = await catalogue.by_name("a")
     assert new.weights.id != old.weights.id
     assert_same_maths(new.weights.folder, root / "a")

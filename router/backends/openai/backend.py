@@ -14,9 +14,9 @@ from router.backends.openai.connection import Connection, Unreachable, end_to_en
 from router.backends.openai.dialects import translate
 from router.backends.openai.events import Relay, Shortened, renaming, usage_of
 from router.backends.openai.health import Health, Phase
-from router.backends.openai.line import Line
 from router.backends.openai.loader import Loader
 from router.backends.openai.resume import CannotContinue, Continuation
+from router.backends.openai.wire import Wire
 from router.config.schema import Model
 from router.errors import Code, RequestError
 
@@ -36,13 +36,13 @@ class _Exchange:
     call: Call
     phase: Phase
     task: "asyncio.Task[None] | None" = None
-    line: Line | None = None
+    wire: Wire | None = None
 
     def hang_up(self) -> None:
         """This is what stops the server's work."""
-        if self.line:
-            self.line.close()
-            self.line = None
+        if self.wire:
+            self.wire.close()
+            self.wire = None
 
 
 class OpenAiBackend:
@@ -103,9 +103,9 @@ class OpenAiBackend:
         for again in (False, True):
             if to_load:
                 await self._loader.load(to_load)
-            line = await self._send(exchange, fields)
-            if line.status != 404 or not to_load or again:
-                return await self._answer(exchange, line, Relay(attempt, call, renaming(fields["model"], call.model)))
+            wire = await self._send(exchange, fields)
+            if wire.status != 404 or not to_load or again:
+                return await self._answer(exchange, wire, Relay(attempt, call, renaming(fields["model"], call.model)))
             self._loader.forget(fields["model"])  # it has restarted, and lost the adapter
 
     async def _continue(self, exchange: _Exchange, fields: dict[str, Any], to_load: Adapter | None) -> None:
@@ -113,10 +113,10 @@ class OpenAiBackend:
         rest = Continuation(call, fields)
         if not call.lost and (uncounted := rest.uncounted()):  # it was paused, and a count would lengthen that
             both = rest.count_prompt(self._connection), self._send(exchange, uncounted)
-            error, line = await asyncio.gather(*both, return_exceptions=True)
-            if isinstance(line, Line) and not error:
+            error, wire = await asyncio.gather(*both, return_exceptions=True)
+            if isinstance(wire, Wire) and not error:
                 with suppress(Shortened, CannotContinue):
-                    return await self._answer(exchange, line, Relay(attempt, call, rest.rewrite, shortened=True), rest)
+                    return await self._answer(exchange, wire, Relay(attempt, call, rest.rewrite, shortened=True), rest)
             exchange.hang_up()
             rest = Continuation(call, fields)
         call.lost = False
@@ -128,31 +128,31 @@ class OpenAiBackend:
             return attempt.output(rest.rewrite(rest.last_events()), 0)
         await self._answer(exchange, await self._send(exchange, rest.fields), Relay(attempt, call, rest.rewrite), rest)
 
-    async def _send(self, exchange: _Exchange, fields: dict[str, Any]) -> Line:
+    async def _send(self, exchange: _Exchange, fields: dict[str, Any]) -> Wire:
         exchange.hang_up()
         call = exchange.call
         headers = [*call.headers, ("x-request-id", exchange.attempt.request.caller.request_id)]
-        exchange.line = await self._connection.send(call.route + call.query, fields, headers)
-        return exchange.line
+        exchange.wire = await self._connection.send(call.route + call.query, fields, headers)
+        return exchange.wire
 
-    async def _answer(self, exchange: _Exchange, line: Line, relay: Relay, rest: Continuation | None = None) -> None:
-        call, status = exchange.call, line.status
+    async def _answer(self, exchange: _Exchange, wire: Wire, relay: Relay, rest: Continuation | None = None) -> None:
+        call, status = exchange.call, wire.status
         transcript = call.transcript
         self._health.answered(status)
         if status in (502, 503) or (status == 429 and call.move_on()):
             raise Lost(f"it answered {status}", suspect=status != 429)
-        streamed = status == 200 and line.header("content-type").lower().startswith("text/event-stream")
+        streamed = status == 200 and wire.header("content-type").lower().startswith("text/event-stream")
         if not transcript.begun:
-            call.head = Head(status, end_to_end(line.headers), streamed)
+            call.head = Head(status, end_to_end(wire.headers), streamed)
         elif not streamed:
             raise CannotContinue(f"answered {status}")
         if streamed:
-            await self._relay(exchange, line, relay)
+            await self._relay(exchange, wire, relay)
         else:
-            body = await line.read()
+            body = await wire.read()
             call.ending = relay.rewrite(body) if relay.rewrite else body
-        self._connection.release(line)
-        exchange.line = None
+        self._connection.release(wire)
+        exchange.wire = None
         if not streamed:
             if status >= 300:
                 code = _CODES.get(status, Code.INVALID_ARGUMENT if status < 500 else Code.INTERNAL)
@@ -162,7 +162,7 @@ class OpenAiBackend:
         if transcript.usage and (made := transcript.usage.completion_tokens):
             exchange.attempt.output(None, made + (rest.made if rest else 0) - transcript.tokens)
 
-    async def _relay(self, exchange: _Exchange, line: Line, relay: Relay) -> None:
+    async def _relay(self, exchange: _Exchange, wire: Wire, relay: Relay) -> None:
         health, reader = self._health, exchange.call.reader
 
         def feed(data: bytes) -> bool:
@@ -171,11 +171,11 @@ class OpenAiBackend:
                 exchange.phase = Phase.DECODE
             return relay.done or reader.full
 
-        while await line.stream(feed) and not relay.done:
+        while await wire.stream(feed) and not relay.done:
             exchange.phase = Phase.UNSEEN
-            line.hold(True)
+            wire.hold(True)
             await reader.room()
-            line.hold(False)
+            wire.hold(False)
             exchange.phase = Phase.DECODE
         if not relay.done:
-            relay.end(clean=line.ended)
+            relay.end(clean=wire.ended)

@@ -10,7 +10,7 @@ import msgspec
 from yarl import URL
 
 from router.backends.openai.call import Headers, Lost
-from router.backends.openai.line import Line
+from router.backends.openai.wire import Wire
 
 _CONNECT_S = 5.0
 _IDLE_S = 4.0  # uvicorn and llama.cpp close an idle connection after 5 s
@@ -47,55 +47,55 @@ class Connection:
         self._tls = ssl.create_default_context() if url.scheme == "https" else None
         self._replaced = set(own)
         self._own_headers = "".join(f"{name}: {value}\r\n" for name, value in own.items())
-        self._idle: dict[Line, float] = {}  # -> since when; the latest is last
+        self._idle: dict[Wire, float] = {}  # -> since when; the latest is last
 
     def close(self) -> None:
         while self._idle:
             self._idle.popitem()[0].close()
 
-    async def send(self, path: str, body: object = None, headers: Headers | None = None) -> Line:
-        """A POST if it has a body. Raises Lost if no answer begins. The caller releases or closes the line."""
+    async def send(self, path: str, body: object = None, headers: Headers | None = None) -> Wire:
+        """A POST if it has a body. Raises Lost if no answer begins. The caller releases or closes the wire."""
         method, data = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
         passed = "".join([f"{name}: {value}\r\n" for name, value in headers or () if name not in self._replaced])
         head = f"{method} {self._root}{path} HTTP/1.1\r\n{self._own_headers}{passed}content-length: {len(data)}\r\n\r\n"
         request = head.encode(errors="surrogateescape") + data
         for again in (False, True):  # the server may have closed an idle connection just as we used it
-            line = (not again and self._reuse()) or await self._connect(suspect=again)
+            wire = (not again and self._reuse()) or await self._connect(suspect=again)
             try:
-                if await line.ask(request):
-                    return line
+                if await wire.ask(request):
+                    return wire
             except asyncio.CancelledError:
-                line.close()
+                wire.close()
                 raise
         raise Lost("it gave no answer")
 
     async def fetch(self, path: str, body: object = None, headers: Headers | None = None) -> tuple[int, bytes]:
-        line = await self.send(path, body, headers)
+        wire = await self.send(path, body, headers)
         try:
-            return line.status, await line.read()
+            return wire.status, await wire.read()
         finally:
-            self.release(line) if line.ended else line.close()
+            self.release(wire) if wire.ended else wire.close()
 
-    def release(self, line: Line) -> None:
+    def release(self, wire: Wire) -> None:
         """The end of its body may be still to come: it follows [DONE], but not always in one packet."""
-        if line.ended and not line.reusable:
-            return line.close()
-        self._idle[line] = time.monotonic()
+        if wire.ended and not wire.reusable:
+            return wire.close()
+        self._idle[wire] = time.monotonic()
 
-    def _reuse(self) -> Line | None:
+    def _reuse(self) -> Wire | None:
         idle, stale_s = self._idle, time.monotonic() - _IDLE_S
         while idle and idle[oldest := next(iter(idle))] < stale_s:
             del idle[oldest]
             oldest.close()
-        for line in reversed(idle):
-            if line.reusable:
-                del idle[line]
-                return line
+        for wire in reversed(idle):
+            if wire.reusable:
+                del idle[wire]
+                return wire
         return None
 
-    async def _connect(self, suspect: bool) -> Line:
+    async def _connect(self, suspect: bool) -> Wire:
         url, loop = self._url, asyncio.get_running_loop()
-        opening = loop.create_task(loop.create_connection(Line, url.raw_host or "", url.port or 80, ssl=self._tls))
+        opening = loop.create_task(loop.create_connection(Wire, url.raw_host or "", url.port or 80, ssl=self._tls))
         try:
             await asyncio.wait([opening], timeout=_CONNECT_S)  # `wait_for` can swallow a cancel before Python 3.12
         except asyncio.CancelledError:

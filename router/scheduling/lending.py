@@ -40,7 +40,7 @@ class Moves:
     cut_short: bool = False  # more may start, so another pass should follow at once
 
 
-class Turns:
+class Lending:
     """Those of one pass."""
 
     def __init__(self, now: float, targets: LatencyTargets, returns: Heat) -> None:

@@ -16,7 +16,7 @@ Feed = Callable[[bytes], bool]  # takes some of a body, and returns whether to s
 _MOST_HEADERS = 256
 
 
-class Line(asyncio.Protocol):
+class Wire(asyncio.Protocol):
     __slots__ = (
         *("_changed", "_chunks", "_error", "_feed", "_keeps_alive", "_parser", "_transport"),
         *("closed", "ended", "headers", "on_body", "status"),
