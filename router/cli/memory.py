@@ -8,12 +8,15 @@ from collections.abc import Callable
 
 _CHECK_S = 5.0
 _FEW_REQUESTS = 64
+_REQUEST_BLOCKS = 200  # about what an open one holds
 _QUIET_GROWTH, _BUSY_GROWTH = 1.1, 2.0
 
 
 def collection_due(blocks: int, blocks_before: int, requests: int) -> bool:
-    """A full collection takes about 50 µs for each open request, so under load it waits until memory has doubled."""
-    return blocks > blocks_before * (_QUIET_GROWTH if requests < _FEW_REQUESTS else _BUSY_GROWTH)
+    """A full collection takes about 50 µs for each open request, so under load it waits for twice the usual memory."""
+    if requests < _FEW_REQUESTS:
+        return blocks > _QUIET_GROWTH * blocks_before
+    return blocks > _BUSY_GROWTH * (blocks_before + _REQUEST_BLOCKS * requests)
 
 
 async def keep_memory(open_requests: Callable[[], int]) -> None:
