@@ -22,7 +22,7 @@ _ids = itertools.count(1)
 
 class Flight:
     __slots__ = (
-        *("_progressed", "_receiver", "_strikes", "_timer", "_worker_id", "ended_s", "error", "first_token_s", "id"),
+        *("_progressed", "_receiver", "_strikes", "_timer", "_worker_id", "ended_s", "error", "id"),
         *("leased_s", "pause_s", "pauses", "pool", "request", "resumes", "stranded_s", "ticket", "worker", "workers"),
     )
 
@@ -50,8 +50,7 @@ class Flight:
         )
         self.worker: Worker | None = None  # while it holds a lease
         self.workers: list[str] = []  # one for each attempt
-        self.leased_s: float | None = None  # this and the next: the first time
-        self.first_token_s: float | None = None
+        self.leased_s: float | None = None  # the first time
         self.ended_s: float | None = None
         self.stranded_s: float | None = None  # since when no worker that could serve it has been in service
         self.error: RequestError | None = None
@@ -96,7 +95,6 @@ class Flight:
             self._progressed = True
             if self.pauses:
                 self.pause_s = max(self.pause_s, now - ticket.last_s)
-            self.first_token_s = self.first_token_s or now
             self.pool.first_token(self, now)
         ticket.last_s = now
         if item is not None and self._receiver:

@@ -1,5 +1,6 @@
 """What is remembered of a request. It holds no prompt, answer, key or error text, so it is safe to show."""
 
+import math
 import time
 
 from msgspec import Struct
@@ -54,10 +55,10 @@ def record_of(flight: Flight) -> Record:
     else:
         outcome = OUTCOMES[flight.error.code] if flight.error else "ok"
     first_token_s = output_token_s = None
-    if flight.first_token_s and ticket.watched and ticket.made:
-        first_token_s = flight.first_token_s - arrived_s
+    if ticket.first_s < math.inf and ticket.made:
+        first_token_s = ticket.first_s - arrived_s
         if ticket.made > 1 and outcome == "ok":
-            output_token_s = (until_s - flight.first_token_s) / (ticket.made - 1)
+            output_token_s = (until_s - ticket.first_s) / (ticket.made - 1)
     record = Record(  # by position, which takes half the time
         request.caller.request_id,
         time.time() - (now - arrived_s),

@@ -2,7 +2,7 @@
 
 from router.config.schema import LatencyTargets
 from router.scheduling.learning import Experience
-from router.scheduling.load import Load
+from router.scheduling.load import Load, time_per_token_s
 from router.scheduling.ticket import Ticket
 
 # Weights. What depends on the hardware is learnt.
@@ -47,7 +47,7 @@ class Costs:
 
             # Its own time
             wait_s = load.backlog_s(now) + slowness * stall_s
-            token_s = step_s / (1 - stalled if stalled < 0.85 else 0.15)
+            token_s = time_per_token_s(step_s, stalled)
             cost_s = wait_s + tokens * token_s
 
             # The engine time that it takes from the others, which is dearer when they are near the token target

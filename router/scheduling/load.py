@@ -67,6 +67,10 @@ class Lender:
     pays: bool = False  # as of then
 
 
+def time_per_token_s(step_s: float, stalled: float) -> float:
+    return step_s / max(0.15, 1 - stalled)
+
+
 class Load:
     def __init__(self, worker: str, capacity: Capacity, rates: Rates) -> None:
         self.worker = worker
@@ -150,7 +154,7 @@ class Load:
         return self.slowness * (self._rates.step_s + self._rates.context_token_s * self._context_tokens)
 
     def token_s(self, now: float) -> float:
-        return self.step_s() / max(0.15, 1 - self.stalled(now))
+        return time_per_token_s(self.step_s(), self.stalled(now))
 
     def stalled(self, now: float) -> float:
         """The share of its recent time that went on prompts and adapter loads."""
