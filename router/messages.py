@@ -66,6 +66,11 @@ class Weights(Struct, frozen=True):
 
     id: int  # from the content, so never reused for other weights; below 2**63
     folder: str  # validated, in PEFT's format with safetensors, and never changed
+    rank: int = 1
+    parts: tuple[str, ...] = ()  # of the model that it changes: attention, MLP or experts
+
+
+PROBE_IDS = range(2**63 - 3, 2**63)  # of the self-test's adapters, which are no business of the router's
 
 
 class Job(Struct, tag=True, kw_only=True):
@@ -97,6 +102,14 @@ class Pace(Struct, tag=True):
 Command = Job | Cancel | Warm | Pace
 
 
+class SelfTest(Struct, kw_only=True):
+    """What a worker found out about its engine before it became ready."""
+
+    seconds: float = 0.0
+    passed: list[str] = []
+    switched_off: dict[str, str] = {}  # a feature -> how it failed
+
+
 class Limits(Struct, kw_only=True):
     """What a loaded engine can do."""
 
@@ -105,14 +118,22 @@ class Limits(Struct, kw_only=True):
     max_prompt_tokens: int
     vocab_size: int
     kv_cache_tokens: int | None = None  # a job reserves its prompt plus `max_tokens`, for each beam
-    prefix_cache: bool = False
+    host_kv_cache_tokens: int = 0
+    prefix_cache: bool = False  # a job's prompt stays cached after it ends or is cancelled
+    answer_cache: bool = False  # and so do the tokens that it made
     gpu_slots: int = 0  # 0: adapters are off
     host_slots: int = 0
-    adapter_lifetime: int | None = None  # distinct adapters after which the worker must be replaced
+    slot_rank: int = 0  # what one slot holds; an adapter of a higher rank takes several
+    max_rank: int = 0  # the highest that this process can load
+    adapter_lifetime: int | None = None  # in slots: the memory for all the adapters that this process ever loads
+    adapter_load_s: float | None = None  # how long an adapter's first use held up the self-test
     beam_widths: tuple[int, ...] = (1,)
     max_logprobs: int = 20  # alternatives for each token
     refused: dict[str, str] = {}  # an entry of OPTIONAL_FEATURES that it cannot honour -> why, or what to set
     restart_only: list[str] = []  # entries that it honours, but not after `Job.generated`
+    refused_parts: dict[str, str] = {}  # an entry of `Weights.parts` that it would apply wrongly -> how
+    prefill_chunk_tokens: int | None = None  # a longer prompt takes several steps, and can be cancelled between them
+    self_test: SelfTest | None = None
 
 
 class Report(Struct, kw_only=True, omit_defaults=True):

@@ -14,9 +14,10 @@ class Slots(Struct, kw_only=True):
 
     gpu: int
     host: int  # at least `gpu`
-    max_rank: int
+    rank: int  # what one slot holds; an adapter of a higher rank takes several
+    max_rank: int  # the highest that is served
     modules: list[str]  # PEFT's names, such as q_proj; empty means any linear module
-    lifetime: int | None = None  # distinct adapters that there is memory for, where an engine never frees one
+    lifetime: int | None = None  # in slots: the memory for all adapters ever loaded, where an engine never frees one
 
 
 class EngineSpec(Struct, kw_only=True):
@@ -31,12 +32,14 @@ class EngineSpec(Struct, kw_only=True):
     max_seq_len: int = 2048
     max_beam_width: int = 1
     kv_cache_tokens: int | None = None  # None: as many as the memory holds
+    host_kv_cache_tokens: int = 0  # the tier in host memory, which keeps blocks that the GPU evicts
     gpu_memory_bytes: int | None = None  # the most that it may take on each GPU; None where it has no GPU
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     threads: int = 1  # CPU threads for each rank
     slots: Slots | None = None  # None: adapters are off
     engine_args: dict[str, Any] = {}
+    switched_off: dict[str, str] = {}  # a feature that failed in an earlier process of this worker -> how
 
     @property
     def ranks(self) -> int:

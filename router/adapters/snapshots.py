@@ -95,7 +95,7 @@ class Snapshots:
             else:
                 raise Incomplete("its weights are gone from the store")
             key = digest[:32]
-            weights = Weights(int(digest[:16], 16) >> 1, str(self._store.snapshot(key)))
+            weights = Weights(int(digest[:16], 16) >> 1, str(self._store.snapshot(key)), rank)
             return Version(Adapter(name, key, weights, (staged / PEFT.weights).exists()), rank, size_of(staged))
 
         staged, version = await self.stage(check)

@@ -11,6 +11,9 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
+import msgspec
+from msgspec.structs import replace
+
 from router.control import ProcessState
 from router.errors import SetupError
 from router.plan import ModelPlan, WorkerPlan
@@ -52,6 +55,7 @@ class Member:
         self._ready_s: float | None = None
         self._has_served = False
         self._fault: str | None = None
+        self._switched_off: dict[str, str] = {}  # what its processes have found to fail
         self._asked = asyncio.Event()  # to be replaced, or to go
 
     @property
@@ -89,6 +93,7 @@ class Member:
     async def run(self) -> None:
         backoff, failed_starts = Backoff(), 0
         while not self.process.leaving:
+            known = set(self._switched_off)
             try:
                 ending = await self._run_once()
             except (OSError, SetupError) as error:  # a full disk, say, or no memory for a new process
@@ -96,7 +101,9 @@ class Member:
             if self.process.leaving:
                 return
             if self._asked.is_set() and self._fault is None:
-                failed_starts = 0
+                failed_starts, self._switched_off = 0, {}
+            elif self._switched_off.keys() - known:
+                continue  # it has found the cause itself, so this is still its first start
             else:
                 failed_starts = 0 if self._ready_s else failed_starts + 1
                 hopeless = failed_starts >= (FAILED_STARTS_AFTER_SERVING if self._has_served else FAILED_STARTS)
@@ -115,7 +122,7 @@ class Member:
         self._has_served &= not process.stale
         self._launched_with, process.stale = self._launch_settings(), False
         start = next(_starts)
-        command, address = worker_command(self.model, self.plan, self._run_folder, start)
+        command, address = worker_command(self.model, self._amended_plan(), self._run_folder, start)
         with closing(await asyncio.start_unix_server(self._read_rank, self._run_folder / f"{start}.log")):
             self._tree = await Tree.start(command, self._run_folder, self._on_line)
             process.state, process.pid, process.address = "starting", self._tree.pid, address
@@ -127,9 +134,15 @@ class Member:
             ending = await self._tree.wait()
             timer.cancel()
         self._tree = process.pid = process.address = None
+        with suppress(FileNotFoundError):
+            self._switched_off |= msgspec.json.decode((self._run_folder / f"{start}.retry").read_bytes())
         for path in self._run_folder.glob(f"{start}.*"):
             path.unlink()
         return ending
+
+    def _amended_plan(self) -> WorkerPlan:
+        spec = self.plan.spec
+        return replace(self.plan, spec=spec and replace(spec, switched_off=self._switched_off))
 
     def _launch_settings(self) -> object:
         settings = self.model.settings

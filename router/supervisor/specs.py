@@ -164,10 +164,12 @@ def _slots(spec: EngineSpec, adapters: Adapters | None) -> Slots | None:
             f"`adapters.host_slots` is {adapters.host_slots}; it must be at least `gpu_slots`, {adapters.gpu_slots}"
         )
     gpu = adapters.gpu_slots or min(GPU_SLOTS, adapters.host_slots or GPU_SLOTS)
+    max_rank = adapters.max_rank or built_rank or MAX_RANK
     return Slots(
         gpu=gpu,
         host=adapters.host_slots or HOST_SLOTS_PER_GPU_SLOT * gpu,
-        max_rank=adapters.max_rank or built_rank or MAX_RANK,
+        rank=max_rank,
+        max_rank=max_rank,
         modules=_modules(spec, adapters.modules),
         lifetime=adapters.lifetime,
     )

@@ -16,7 +16,7 @@ from tests.support.files import write_tiny_model
 
 
 def spec_of(model, max_rank=8, modules=(), **changes):
-    slots = Slots(gpu=2, host=2, max_rank=max_rank, modules=list(modules))
+    slots = Slots(gpu=2, host=2, rank=max_rank, max_rank=max_rank, modules=list(modules))
     settings = {"engine": "sim", "folder": str(model), "shape": read_shape(model), "slots": slots} | changes
     return EngineSpec(tokenizer=TokenizerSource(str(model)), **settings)
 

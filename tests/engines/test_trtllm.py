@@ -43,7 +43,7 @@ def adapters(tiny_model, tmp_path):
 
 
 def slots(**changes):
-    return Slots(**{"gpu": 1, "host": 1, "max_rank": 16, "modules": ["q_proj", "v_proj"]} | changes)
+    return Slots(**{"gpu": 1, "host": 1, "rank": 16, "max_rank": 16, "modules": ["q_proj", "v_proj"]} | changes)
 
 
 def job(number=1, prompt=PROMPT, adapter=None, cache_salt="", max_tokens=12, **sampling):

@@ -22,7 +22,7 @@ from tests.support.files import ALL_MODULES
 
 def engine_spec(engine, folder, **changes):
     fields = {"shape": read_shape(Path(folder)), "max_seq_len": 512, "max_batch_size": 16}
-    fields["slots"] = Slots(gpu=2, host=4, max_rank=16, modules=list(ALL_MODULES))
+    fields["slots"] = Slots(gpu=2, host=4, rank=16, max_rank=16, modules=list(ALL_MODULES))
     fields["tokenizer"] = changes.pop("tokenizer", None) or find_tokenizer(Path(folder), False)
     return EngineSpec(engine=engine, folder=str(folder), **fields | changes)
 

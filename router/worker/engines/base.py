@@ -21,6 +21,7 @@ class Tokens:
     finished: bool = False  # the engine has let go of the job
     logprobs: list[float] | None = None  # one for each of `ids`, from the model's own distribution
     alternatives: list[dict[int, float]] | None = None  # likewise: the likeliest tokens, best first
+    cached_tokens: int | None = None  # with a job's first tokens: how many of those it was given needed no prefill
     beams: "list[Tokens] | None" = None  # beam search gives one finished Tokens: the best beam, holding the others
 
 

@@ -60,6 +60,8 @@ class SimEngine:
             prefix_cache=True,
             gpu_slots=adapters.gpu_slots,
             host_slots=adapters.host_slots,
+            slot_rank=slots.rank if slots else 0,
+            max_rank=slots.max_rank if slots else 0,
             adapter_lifetime=slots.lifetime if slots else None,
             refused=dict.fromkeys(("guide", "logit_bias"), "the sim engine has no model to steer"),
         )

@@ -42,6 +42,8 @@ def load(spec: EngineSpec, tokenizer: Tokenizer) -> TorchEngine | None:
         kv_cache_tokens=model.cache.size,
         gpu_slots=slots.gpu if slots else 0,
         host_slots=max(slots.host, slots.gpu) if slots else 0,
+        slot_rank=slots.rank if slots else 0,
+        max_rank=slots.max_rank if slots else 0,
         refused={"guide": "the torch engine has no guided decoding; use `engine: trtllm`"},
     )
     return TorchEngine(model, group, limits)

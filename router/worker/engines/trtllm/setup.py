@@ -7,8 +7,9 @@ from typing import Any
 from router.errors import SetupError
 from router.messages import Limits
 from router.model import releases
-from router.model.shape import TRTLLM_MODULES, read_json
-from router.plan import EngineSpec, Slots
+from router.model.shape import read_json
+from router.plan import EngineSpec
+from router.worker.engines.trtllm import sizes
 
 _IGNORED_BY_OLD_TORCH = ("seed", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "bad_ids")
 
@@ -29,6 +30,8 @@ class Setup:
         self.built = spec.shape.build is not None
         self._old = self.built or release < releases.MENDED
         self._plugins = read_json(Path(spec.folder, "config.json")).get("build_config", {}).get("plugin_config", {})
+        # Before 1.3, a replayed graph takes no adapter, so every token after the first would be the base model's.
+        self.cuda_graphs = not (self.built or (self._old and spec.slots))
         self.args = _merge(self._defaults(), spec.engine_args)
         self._check()
         width = self.args["max_beam_width"] or 1
@@ -53,26 +56,17 @@ class Setup:
             "max_beam_width": spec.max_beam_width,
             "guided_decoding_backend": "xgrammar" if guidable else None,
         }
-        if spec.kv_cache_tokens:
-            # The smaller of the two wins, and a share of what is free depends on who loaded first.
-            args["kv_cache_config"] = {"max_tokens": spec.kv_cache_tokens, "free_gpu_memory_fraction": 0.99}
         if build:
             args["max_num_tokens"] = build.max_num_tokens  # else 8192, whatever it was built for
             args["enable_chunked_prefill"] = bool(self._plugins.get("use_paged_context_fmha"))
         else:
             args |= {"dtype": spec.dtype, "max_seq_len": spec.max_seq_len, "max_input_len": spec.max_seq_len}
             args |= {"max_num_tokens": 8192, "enable_chunked_prefill": True, "enable_iter_perf_stats": True}
+            if not self.cuda_graphs:
+                args["cuda_graph_config"] = None
             if self._old and not wanted.get("speculative_config"):  # which brings a sampler of its own
                 args["sampler_type"] = "TRTLLMSampler"
-        if (slots := spec.slots) and (not build or build.max_lora_rank):
-            args["lora_config"] = {
-                "lora_target_modules": build.lora_modules if build else _library_modules(slots),
-                "max_lora_rank": slots.max_rank,
-                "max_loras": slots.gpu,
-                "max_cpu_loras": slots.host,
-            }
-            args["peft_cache_config"] = {"max_adapter_size": max(64, slots.max_rank)}
-        return args
+        return args | sizes.memory_args(spec, self.cuda_graphs)
 
     def _check(self) -> None:
         args, spec, build = self.args, self.spec, self.spec.shape.build
@@ -87,26 +81,10 @@ class Setup:
             )
         if build and (args["max_beam_width"] or 1) > build.max_beam_width:
             raise SetupError(f"the engine was built for {build.max_beam_width} beam(s); lower `max_beam_width`")
-        if not (slots := spec.slots) or not (lora := self._lora()):
-            return
-        if missing := set(_library_modules(slots)) - set(lora["lora_target_modules"]):
-            raise SetupError(
-                f"TensorRT-LLM would skip adapters' weights for {', '.join(sorted(missing))}, which are not among "
-                "its `lora_target_modules`; narrow `adapters.modules`"
-            )
-        most = min(lora["max_lora_rank"], (build and build.max_lora_rank) or slots.max_rank)
-        if most < slots.max_rank:
-            raise SetupError(f"TensorRT-LLM's `max_lora_rank` is {most}; lower `adapters.max_rank` to that")
-        if not 0 < (lora["max_loras"] or 0) <= (lora["max_cpu_loras"] or 0):
-            raise SetupError("engine_args: `lora_config` needs `max_loras`, and a `max_cpu_loras` at least as large")
-
-    def _lora(self) -> dict[str, Any]:
-        """Empty where the library would ignore a request's adapter."""
-        build = self.spec.shape.build
-        return (self.args.get("lora_config") or {}) if self.spec.slots and (not build or build.max_lora_rank) else {}
+        sizes.check_lora(spec, args)
 
     def limits(self, measured_kv_tokens: int | None) -> Limits:
-        args, spec, build, lora = self.args, self.spec, self.spec.shape.build, self._lora()
+        args, spec, build = self.args, self.spec, self.spec.shape.build
         cache = args.get("kv_cache_config") or {}
         kv_tokens = measured_kv_tokens or cache.get("max_tokens")
         seq_len = _least(args.get("max_seq_len") or spec.max_seq_len, kv_tokens)
@@ -123,9 +101,7 @@ class Setup:
             vocab_size=spec.shape.vocab,
             kv_cache_tokens=kv_tokens,
             prefix_cache=reusable and cache.get("enable_block_reuse", True),
-            gpu_slots=lora.get("max_loras", 0),
-            host_slots=lora.get("max_cpu_loras", 0),
-            adapter_lifetime=spec.slots.lifetime if spec.slots and lora and self._old else None,
+            **sizes.slot_limits(spec, args, self.cuda_graphs, leaks=self._old),
             beam_widths=self.beam_widths,
             max_logprobs=0 if self.sampler is Sampler.CPP else 20,
             refused=self._refused(),
@@ -150,12 +126,6 @@ class Setup:
 def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
     both = [name for name in ours if isinstance(ours[name], dict) and isinstance(theirs.get(name), dict)]
     return ours | theirs | {name: ours[name] | theirs[name] for name in both}
-
-
-def _library_modules(slots: Slots) -> list[str]:
-    if unknown := [name for name in slots.modules if name not in TRTLLM_MODULES]:
-        raise SetupError(f"adapters.modules: TensorRT-LLM has no {unknown[0]!r}; use {', '.join(TRTLLM_MODULES)}")
-    return [TRTLLM_MODULES[name] for name in slots.modules]
 
 
 def _least(first: int, *others: int | None) -> int:
