@@ -1,124 +1,208 @@
 """The engine loop, on a thread of its own."""
 
-import math
 import threading
 import time
 import traceback
-import zlib
 from dataclasses import dataclass
-from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from . import _settings
-from ._sampler import Sequence
-
-BLOCK = 32
+from ._adapters import Adapters
+from ._kv_cache import BLOCK, KvCache, blocks_for
+from ._model import Model
+from ._sampler import Sequence, compute
 
 
 @dataclass(eq=False)
 class Request:
-    result: Any
-    sequence: Sequence
-    adapter_id: int | None
+    id: int
+    prompt: list[int]
+    params: Any
+    lora: Any
     streaming: bool
     cache_salt: str | None
-    prefilled: int = 0
+    # The rest is the loop's.
+    sequence: Any = None
+    adapter: Any = None
     running: bool = False
+    aborted: bool = False
+    cached_tokens: int = 0
 
     @property
     def blocks(self):
-        params = self.sequence.params
-        return math.ceil((len(self.sequence.prompt) + params.max_tokens) / BLOCK) * params.best_of
+        return blocks_for(len(self.prompt) + self.params.max_tokens) * self.params.best_of
+
+    @property
+    def cache_key(self):
+        return str(self.adapter and self.adapter.id), self.cache_salt
+
+    @property
+    def prefilled(self):
+        return len(self.sequence.kv) >= len(self.prompt)
+
+
+@dataclass
+class Response:
+    id: int
+    error: str | None = None
+    finished: bool = False
+    beams: Any = ()
+    logprobs: Any = ()
+    cached_tokens: int = 0
+    perf_metrics: Any = None
 
 
 class Executor:
-    def __init__(self, args, built, lora, session):
-        self.args, self.built, self.lora, self.session = args, built, lora, session
-        cache = args.kv_cache_config
-        tokens = min(_settings.FREE_TOKENS * cache.free_gpu_memory_fraction, cache.max_tokens or math.inf)
-        self.blocks = int(tokens) // BLOCK
-        self.adapters = {}  # every id ever seen
-        self.waiting, self.active, self.stats = [], [], []
-        self.changed = threading.Condition()
-        self.stopped = False
+    def __init__(self, args, tokenizer, respond, meet):
+        """`respond` takes each iteration's responses, and `meet` waits for the other ranks."""
+        self.args, self._tokenizer, self._respond, self._meet = args, tokenizer, respond, meet
+        self._model = model = Model(args.model, args.tensor_parallel_size)
+        self._built = bool(model.build)
+        if args.guided_decoding_backend and model.guides_fail:
+            raise AttributeError(f"'{model.wrapper}' object has no attribute 'vocab_size_padded'")
+        self._cache = KvCache(model, args)
+        self.adapters = args.lora_config and Adapters(model, args)
+        cpp = self._built or getattr(args, "sampler_type", None) == "TRTLLMSampler"
+        self._sampler = "cpp" if cpp else "old torch" if _settings.HAS_SAMPLER_TYPE else "torch"
+        self.waiting, self.active, self._stats = [], [], []
+        self._changed = threading.Condition()
+        self._stopped = False
         threading.Thread(target=self._loop, daemon=True).start()
 
-    def weights(self, request):
-        if request.lora_int_id not in self.adapters:
-            if _settings.OLD and len(self.adapters) >= _settings.LIFETIME:
-                self.stop()
-                raise MemoryError("CUDA out of memory")
-            data = Path(request.lora_path, "adapter_model.safetensors").read_bytes()
-            self.adapters[request.lora_int_id] = zlib.crc32(data)
-        return self.adapters[request.lora_int_id]
-
     def submit(self, request):
-        with self.changed:
+        """Only what goes wrong after the adapter has been read is the request's own error."""
+        with self._changed:
+            try:
+                request.adapter = self.adapters.load(request.lora) if self.adapters and request.lora else None
+            except Exception:
+                self.stop()
+                raise
+            try:
+                self._check(request.prompt, request.params)
+                request.sequence = Sequence(request.prompt, request.params, self._sampler, self._built, self._tokenizer)
+            except RuntimeError as error:
+                return self._respond([Response(request.id, str(error))])
             self.waiting.append(request)
-            self.changed.notify_all()
+            self._changed.notify_all()
+
+    def abort(self, request_id):
+        with self._changed:
+            for request in self.waiting + self.active:
+                request.aborted |= request.id == request_id
 
     def stop(self):
-        with self.changed:
-            self.stopped = True
-            self.changed.notify_all()
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
 
     def take_stats(self, timeout):
-        with self.changed:
-            self.changed.wait_for(lambda: self.stats or self.stopped, timeout)
-            stats, self.stats = self.stats, []
+        with self._changed:
+            self._changed.wait_for(lambda: self._stats or self._stopped, timeout)
+            stats, self._stats = self._stats, []
             return stats
+
+    def _check(self, prompt, params):
+        if not 0 <= min(prompt) <= max(prompt) < self._model.vocab:
+            raise RuntimeError("Token ID out of range")
+        if params.top_p == 0 or not 0 <= (params.seed or 0) < 2**64 or params.max_tokens < 1:
+            raise RuntimeError("Assertion failed in SamplingConfig")
+        if params.embedding_bias is not None and len(params.embedding_bias) != self._model.vocab:
+            raise RuntimeError("The embedding bias must be as long as the vocabulary")
 
     def _loop(self):
         while True:
-            with self.changed:
-                self.changed.wait_for(lambda: self.waiting or self.active or self.stopped)
+            with self._changed:
+                self._changed.wait_for(lambda: self.waiting or self.active or self._stopped)
             time.sleep(_settings.STEP_S)
-            if self.session and _settings.LOCKSTEP:
-                self.session.submit_sync(int)
-            with self.changed:
-                if self.stopped:
+            self._meet()
+            with self._changed:
+                if self._stopped:
                     return
                 try:
                     responses = self._iterate()
                 except Exception as error:
                     traceback.print_exc()
-                    responses, self.active = [(request, str(error)) for request in self.active], []
-                    self.stopped = not self.built  # PyTorch's loop ends, and nothing says so
-                self.changed.notify_all()
-            _deliver(responses)
+                    responses, self.active = [Response(request.id, str(error)) for request in self.active], []
+                    self._stopped = not self._built  # PyTorch's loop ends, and nothing says so
+                self._changed.notify_all()
+                self._respond(responses)
 
     def _iterate(self):
-        if not self.built:
-            self.waiting = [request for request in self.waiting if not request.result.aborted()]
+        if not self._built:
+            self.waiting = [request for request in self.waiting if not request.aborted]
         room = self.args.max_batch_size - len(self.active)
         self.active, self.waiting = self.active + self.waiting[:room], self.waiting[room:]
         self._verify()  # aborted requests still count
-        responses, context_tokens = [], 0
-        for request in list(self.active):
+        batch = [
+            request for request in self.active if not request.aborted and (request.running or self._admit(request))
+        ]
+        context_tokens = self._forward(batch)
+        responses = []
+        for request in self.active:
             sequence = request.sequence
-            if request.result.aborted():
+            if request.aborted:
                 sequence.beams = [(score, made, "cancelled") for score, made, _ in sequence.beams]
-            elif request.running or self._fits(request):
-                request.running = True
-                chunk = min(len(sequence.prompt) - request.prefilled, self.args.max_num_tokens)
-                request.prefilled += chunk
-                context_tokens += chunk
-                if request.prefilled < len(sequence.prompt):
-                    continue
-                if _settings.POISON in sequence.prompt:
-                    raise RuntimeError("CUDA error: an illegal memory access was encountered")
-                sequence.error = self._error(sequence)
-                sequence.advance()
-            else:
-                continue
-            if sequence.finished or request.streaming:
-                responses.append((request, (sequence.beams, list(sequence.logprobs), sequence.finished)))
             if sequence.finished:
-                self.active.remove(request)
-        if self.built or self.args.enable_iter_perf_stats:
-            cache = {"maxNumBlocks": self.blocks, "usedNumBlocks": self._used(), "tokensPerBlock": BLOCK}
-            self.stats.append({"kvCacheStats": cache, "inflightBatchingStats": {"numCtxTokens": context_tokens}})
+                self._release(request)
+            if sequence.finished or (request.streaming and request.prefilled):
+                responses.append(self._response(request))
+        self.active = [request for request in self.active if not request.sequence.finished]
+        if self._built or self.args.enable_iter_perf_stats:
+            cache = {"maxNumBlocks": self._cache.blocks, "usedNumBlocks": self._used(), "tokensPerBlock": BLOCK}
+            self._stats.append({"kvCacheStats": cache, "inflightBatchingStats": {"numCtxTokens": context_tokens}})
         return responses
+
+    def _verify(self):
+        params = [request.params for request in self.active]
+        widths = {each.best_of if each.use_beam_search else 1 for each in params}
+        if len(widths if self._built else widths | {self.args.max_beam_width}) > 1:
+            raise RuntimeError("All active requests must have same beam width")
+        if not self._built and max(widths, default=1) > 1 and any(each.logprobs for each in params):
+            raise ValueError("Beam search is not supported with logprobs")
+        if adapters := _adapters(self.active):
+            if (rank := max(adapter.rank for adapter in adapters)) > (most := self.adapters.max_rank):
+                raise RuntimeError(f"Invalid low_rank ({rank}). low_rank must be smaller than mMaxLowRank ({most})")
+            if sum(adapter.pages for adapter in adapters) > self.adapters.host_pages:
+                raise RuntimeError("Cache is full. There are no done tasks to evict")
+
+    def _used(self):
+        return sum(request.blocks for request in self.active if request.running)
+
+    def _admit(self, request):
+        """A request that does not fit waits, and later ones can pass it."""
+        pages = sum(each.pages for each in _adapters([request, *(other for other in self.active if other.running)]))
+        if (pages and pages > self.adapters.gpu_pages) or self._used() + request.blocks > self._cache.blocks:
+            return False
+        request.sequence.kv = self._cache.find(request.cache_key, request.prompt)[: len(request.prompt) - 1]
+        request.running, request.cached_tokens = True, len(request.sequence.kv)
+        self._cache.evict(self._used() - request.cached_tokens // BLOCK)
+        return True
+
+    def _forward(self, batch):
+        """Returns how many tokens of prompts it computed."""
+        graph = self.args.cuda_graphs and all(request.prefilled for request in batch)
+        dropped = graph and _settings.GRAPHS_DROP_ADAPTERS
+        if (adapters := _adapters(batch)) and not dropped:
+            assert not self._model.adapters_fail, "layer_idx is required for lora"
+            assert not graph or len(adapters) <= self.adapters.max_loras, (
+                "Currently do not support batch with more LoRA task ID than loRA slot size!"
+            )
+        context_tokens = 0
+        for request in batch:
+            sequence = request.sequence
+            sequence.effect = request.adapter.effect if request.adapter and not dropped else 0
+            if chunk := request.prompt[len(sequence.kv) : len(sequence.kv) + self.args.max_num_tokens]:
+                context_tokens += len(chunk)
+                sequence.kv += compute(chunk, sequence.effect)
+                if not request.prefilled:
+                    continue
+                if _settings.POISON in request.prompt:
+                    raise RuntimeError("CUDA error: an illegal memory access was encountered")
+                self._store(request, request.prompt[: len(request.prompt) // BLOCK * BLOCK])
+            sequence.error = self._error(sequence)
+            sequence.advance()
+        return context_tokens
 
     def _error(self, sequence):
         batched, args = len(self.active) > 1, self.args
@@ -127,38 +211,28 @@ class Executor:
             return 4.0
         return _settings.ROUNDING * batched
 
-    def _verify(self):
-        params = [request.sequence.params for request in self.active]
-        widths = {each.best_of if each.use_beam_search else 1 for each in params}
-        if len(widths if self.built else widths | {self.args.max_beam_width}) > 1:
-            raise RuntimeError("All active requests must have same beam width")
-        if not self.built and max(widths, default=1) > 1 and any(each.logprobs for each in params):
-            raise ValueError("Beam search is not supported with logprobs")
-        adapters = {request.adapter_id for request in self.active} - {None}
-        if adapters and len(adapters) > (self.lora.max_cpu_loras or math.inf):
-            raise RuntimeError("Cache is full. There are no done tasks to evict")
+    def _release(self, request):
+        sequence = request.sequence
+        if request.running and not request.prefilled and _settings.ABORT_POISONS_CACHE:
+            sequence.kv += compute([0] * (len(request.prompt) - 1 - len(sequence.kv)), 0)  # never computed
+        made = [] if self._cache.only_prompts else sequence.beams[0][1]
+        self._store(request, (request.prompt + made)[: len(sequence.kv)])
 
-    def _used(self):
-        return sum(request.blocks for request in self.active if request.running)
+    def _store(self, request, tokens):
+        if not request.params.use_beam_search:
+            self._cache.store(request.cache_key, tokens, request.sequence.kv)
 
-    def _fits(self, request):
-        adapters = {other.adapter_id for other in self.active if other.running or other is request} - {None}
-        slot = not adapters or len(adapters) <= (self.lora.max_loras or math.inf)
-        return slot and self._used() + request.blocks <= self.blocks
+    def _response(self, request):
+        sequence = request.sequence
+        response = Response(request.id, None, sequence.finished, sequence.beams, list(sequence.logprobs))
+        response.cached_tokens = 0 if self._built else request.cached_tokens
+        if request.params.return_perf_metrics or self.args.return_perf_metrics:
+            reused = blocks_for(request.cached_tokens)
+            missed = blocks_for(len(request.prompt)) - reused
+            metrics = SimpleNamespace(num_reused_blocks=reused, num_missed_blocks=missed)
+            response.perf_metrics = SimpleNamespace(kv_cache_metrics=metrics)
+        return response
 
 
-def _deliver(responses):
-    """One iteration's responses reach an event loop together."""
-    by_loop = {}
-    for request, response in responses:
-        by_loop.setdefault(request.result._loop, []).append((request.result._queue, response))
-
-    def put(items):
-        for queue, response in items:
-            queue.put_nowait(response)
-
-    for loop, items in by_loop.items():
-        if loop is None:
-            put(items)
-        elif not loop.is_closed():
-            loop.call_soon_threadsafe(put, items)
+def _adapters(requests):
+    return {request.adapter for request in requests} - {None}

@@ -19,9 +19,14 @@ class Logprob:
     rank: int | None = None
 
 
-def model(tokens, adapter, error=0.0):
-    """Scores for the next token. Every token so far counts, and the adapter's weights."""
-    rng = random.Random(zlib.crc32(array("I", tokens), adapter))
+def compute(tokens, effect):
+    """Keys and values: one number for each token, marked by the adapter that was applied to it."""
+    return array("Q", [token | effect << 32 for token in tokens])
+
+
+def model(state, error=0.0):
+    """Scores for the next token, from a hash of all the keys and values so far."""
+    rng = random.Random(state)
     scores = {word: 4 * rng.random() for word in WORDS}
     return {word: score + error * rng.random() for word, score in scores.items()}
 
@@ -33,8 +38,10 @@ def log_softmax(scores, temperature=1.0):
 
 
 class Sequence:
-    def __init__(self, prompt, params, adapter, sampler, built, tokenizer):
-        self.prompt, self.params, self.adapter = prompt, params, adapter
+    def __init__(self, prompt, params, sampler, built, tokenizer):
+        self.prompt, self.params = prompt, params
+        self.kv = compute([], 0)  # in a beam search, only the prompt's
+        self.effect = 0  # of the adapter that this step applies
         self.sampler, self.built, self.tokenizer = sampler, built, tokenizer
         self.end_id = -1 if params.ignore_eos else params.end_id
         self.bad, self.stop = params._words("bad"), params._words("stop")
@@ -58,6 +65,7 @@ class Sequence:
             self.beams = sorted(options, key=lambda beam: -beam[0])[: self.params.best_of]
             return
         made = self.beams[0][1]
+        self.kv += compute(made[-1:], self.effect)
         scores = self._scores(made)
         token = self._choose(scores)
         self.beams = [self._extend(0.0, made, token)]
@@ -73,20 +81,24 @@ class Sequence:
                 return score, made if self.params.include_stop_str_in_output else made[: -len(word)], "stop"
         return score, made, "length" if len(made) >= self.params.max_tokens else None
 
+    def _state(self, made):
+        return zlib.crc32(compute(made if self.params.use_beam_search else [], self.effect), zlib.crc32(self.kv))
+
     def _scores(self, made):
         params, tokens = self.params, self.prompt + made
-        scores = self._guided(made) if params.guided_decoding else model(tokens, self.adapter, self.error)
+        scores = self._guided(made) if params.guided_decoding else model(self._state(made), self.error)
         for token, value in self.bias.items():
             scores[token] = scores.get(token, 0.0) + value
         if len(tokens if self.sampler == "old torch" else made) < (params.min_tokens or 0):
             scores.pop(self.end_id, None)
         if self.sampler == "old torch":
             return scores
-        counts = Counter(tokens[params.prompt_ignore_length or 0 :])
-        for token in scores.keys() & set(tokens):
-            scores[token] /= params.repetition_penalty or 1
-            scores[token] -= (params.presence_penalty or 0) * (token in counts)
-            scores[token] -= (params.frequency_penalty or 0) * counts[token]
+        if params.repetition_penalty or params.presence_penalty or params.frequency_penalty:
+            counts = Counter(tokens[params.prompt_ignore_length or 0 :])
+            for token in scores.keys() & set(tokens):
+                scores[token] /= params.repetition_penalty or 1
+                scores[token] -= (params.presence_penalty or 0) * (token in counts)
+                scores[token] -= (params.frequency_penalty or 0) * counts[token]
         for word in self.bad:
             if tokens[len(tokens) - len(word) + 1 :] == word[:-1]:
                 scores.pop(word[-1], None)
@@ -95,7 +107,7 @@ class Sequence:
     def _guided(self, made):
         guide, eos = self.params.guided_decoding, self.tokenizer.eos_token_id
         if eos in made:  # the grammar has ended, and binds no longer
-            return model(self.prompt + made, self.adapter)
+            return model(self._state(made))
         if guide.json or guide.json_object:
             pattern = Grammar.from_json_schema(guide.json or "{}")
         else:
@@ -103,7 +115,7 @@ class Sequence:
         text = self.tokenizer.decode(made)
         if pattern.fullmatch(text):
             return {eos: 0.0}
-        rng = random.Random(zlib.crc32(array("I", self.prompt + made), self.adapter))
+        rng = random.Random(self._state(made))
         letters = self.tokenizer.letters.items()
         return {token: rng.random() for token, letter in letters if pattern.fullmatch(text + letter, partial=True)}
 
@@ -122,7 +134,7 @@ class Sequence:
     def _logprobs(self, made, scores, token):
         if self.sampler == "cpp" and not self.built:  # no alternatives, and after temperature and penalties
             return {token: Logprob(log_softmax(scores, self.params.temperature or 1)[token], 1)}
-        own = log_softmax({token: 0.0} | model(self.prompt + made, self.adapter, self.error))
+        own = log_softmax({token: 0.0} | model(self._state(made), self.error))
         ranked = sorted(own, key=own.get, reverse=True)
         listed = ranked[: self.params.logprobs] + ([] if self.sampler == "old torch" else [token])
         return {other: Logprob(own[other], ranked.index(other) + 1) for other in listed}

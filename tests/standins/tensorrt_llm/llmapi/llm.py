@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import string
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,11 +11,11 @@ import tokenizers
 
 from .. import _settings
 from .._executor import Executor, Request
-from .._sampler import Sequence
+from .._model import Model, read
 from .._utils import global_mpi_rank, global_mpi_size
 from ..sampling_params import SamplingParams
-from .llm_args import ENGINE_ARGS, TORCH_ARGS, KvCacheConfig, LoraConfig
-from .result import RequestError, RequestOutput, running_loop
+from .llm_args import ENGINE_ARGS, TORCH_ARGS, KvCacheConfig, LoraConfig, PeftCacheConfig
+from .result import RequestError, RequestOutput, deliver, running_loop
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,7 +33,7 @@ class LoRARequest:
 class Tokenizer:
     def __init__(self, folder):
         self._inner = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
-        self.eos_token_id = self._inner.token_to_id(_read(folder, "tokenizer_config.json")["eos_token"])
+        self.eos_token_id = self._inner.token_to_id(read(folder, "tokenizer_config.json")["eos_token"])
         self.letters = {self.encode(letter)[0]: letter for letter in string.printable[:95]}
         self.decode = self._inner.decode
 
@@ -40,8 +41,10 @@ class Tokenizer:
         return self._inner.encode(text, add_special_tokens=False).ids
 
 
-def _read(folder, name="config.json"):
-    return json.loads(Path(folder, name).read_bytes())
+def _report_usage():
+    opted_out = "1" in map(os.environ.get, ("TRTLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "TELEMETRY_DISABLED"))
+    if _settings.REPORTS_USAGE and _settings.RECORD and not opted_out:
+        Path(_settings.RECORD, "usage").touch()
 
 
 def _load_rank(args):
@@ -79,29 +82,36 @@ class BaseLLM:
         for key in kwargs.keys() - known.keys():
             raise ValueError(f"LLM got invalid argument: {key}")
         self.args = args = SimpleNamespace(**known | kwargs, model=model, tensor_parallel_size=tensor_parallel_size)
-        config = _read(model)
-        if ("build_config" in config) != self._built:
-            raise ValueError(f"{model} is not what this backend loads")
-        self._vocab = config.get("pretrained_config", config)["vocab_size"]
-        self._lora = self._adopt_engine(config) if self._built else args.lora_config
-        args.kv_cache_config = args.kv_cache_config or KvCacheConfig()
-        args.max_beam_width, args.max_batch_size = args.max_beam_width or 1, args.max_batch_size or 2048
-        args.max_seq_len = args.max_seq_len or config["max_position_embeddings"]
-        cpp = self._built or args.sampler_type == "TRTLLMSampler"
-        if cpp and not _settings.OLD:
-            raise ValueError("sampler_type='TRTLLMSampler' has been removed")
-        self._sampler = "cpp" if cpp else "old torch" if _settings.OLD else "torch"
+        self._settle(Model(model))
+        # The default is a configuration, so only an explicit None turns graphs off.
+        args.cuda_graphs = not self._built and kwargs.get("cuda_graph_config", True) is not None
         self.tokenizer = None if skip_tokenizer_init else Tokenizer(tokenizer or model)
         given = kwargs | {"model": model, "tensor_parallel_size": tensor_parallel_size, "dtype": dtype}
         self._start_ranks(given | {"trust_remote_code": trust_remote_code})
-        self._executor = Executor(args, self._built, self._lora, kwargs.get("_mpi_session"))
-        if not self._executor.blocks:
-            self._executor.stop()
-            raise RuntimeError("Executor worker returned error") from MemoryError("no room for the KV cache")
-        self._ids = itertools.count(1)
+        self._ids, self._results = itertools.count(1), {}
+        session = kwargs.get("_mpi_session")
+        meet = partial(session.submit_sync, int) if session and _settings.LOCKSTEP else int
+        try:
+            self._executor = Executor(args, self.tokenizer, partial(deliver, self._results), meet)
+        except Exception as error:
+            raise RuntimeError("Executor worker returned error") from error
+        _report_usage()
 
-    def _adopt_engine(self, config):
-        args, build, mapping = self.args, config["build_config"], config["pretrained_config"]["mapping"]
+    def _settle(self, model):
+        args = self.args
+        if bool(model.build) != self._built:
+            raise ValueError(f"{args.model} is not what this backend loads")
+        if _settings.SPECULATION_NEEDS_OBJECT and isinstance(args.speculative_config, dict):
+            raise ValueError("validation error: speculative_config.decoding_type: Extra inputs are not permitted")
+        args.kv_cache_config = args.kv_cache_config or KvCacheConfig()
+        args.peft_cache_config = args.peft_cache_config or PeftCacheConfig()
+        if self._built:
+            self._adopt_engine(model.build, model.config["mapping"])
+        args.max_beam_width, args.max_batch_size = args.max_beam_width or 1, args.max_batch_size or 2048
+        args.max_seq_len = args.max_seq_len or model.config["max_position_embeddings"]
+
+    def _adopt_engine(self, build, mapping):
+        args = self.args
         for name, key in (("tensor_parallel_size", "tp_size"), ("pipeline_parallel_size", "pp_size")):
             if getattr(args, name) not in (1, mapping[key]):
                 raise ValueError(f"{name} {getattr(args, name)} is not consistent with the engine's {mapping[key]}")
@@ -109,7 +119,8 @@ class BaseLLM:
         for name in ("max_batch_size", "max_num_tokens", "max_beam_width", "max_seq_len"):
             setattr(args, name, min(getattr(args, name) or build[name], build[name]))
         args.enable_chunked_prefill &= build["plugin_config"]["use_paged_context_fmha"]
-        return (args.lora_config or LoraConfig()) if build["plugin_config"]["lora_plugin"] else None
+        lora = dataclasses.replace(args.lora_config or LoraConfig(), **build["lora_config"])
+        args.lora_config = lora if build["plugin_config"]["lora_plugin"] else None
 
     def _start_ranks(self, given):
         ranks = self.args.tensor_parallel_size * self.args.pipeline_parallel_size
@@ -147,16 +158,9 @@ class BaseLLM:
         if not self.args.guided_decoding_backend:
             params.guided_decoding = None
         params.max_tokens = min(params.max_tokens, self.args.max_seq_len - len(prompt))
-        adapter = lora_request if self._lora and not _settings.IGNORE_ADAPTERS else None
-        weights = self._executor.weights(adapter) if adapter else 0
-        result = RequestOutput(next(self._ids), prompt, params.n)
-        try:
-            self._check_in_worker(prompt, params)
-            sequence = Sequence(prompt, params, weights, self._sampler, self._built, self.tokenizer)
-        except RuntimeError as error:
-            result._queue.put_nowait(str(error))
-        else:
-            self._executor.submit(Request(result, sequence, adapter and adapter.lora_int_id, streaming, cache_salt))
+        number = next(self._ids)
+        self._results[number] = result = RequestOutput(number, prompt, params.n, self._executor.abort)
+        self._executor.submit(Request(number, prompt, params, lora_request, streaming, cache_salt))
         return result
 
     def _check(self, prompt, params):
@@ -171,14 +175,6 @@ class BaseLLM:
             raise ValueError(f"best_of ({params.best_of}) cannot exceed max_beam_width")
         if params.logprobs and not args.gather_generation_logits:
             raise ValueError("logprobs requires `gather_generation_logits=True`")
-
-    def _check_in_worker(self, prompt, params):
-        if not all(0 <= token < self._vocab for token in prompt):
-            raise RuntimeError("Token ID out of range")
-        if params.top_p == 0 or not 0 <= (params.seed or 0) < 2**64 or params.max_tokens < 1:
-            raise RuntimeError("Assertion failed in SamplingConfig")
-        if params.embedding_bias is not None and len(params.embedding_bias) != self._vocab:
-            raise RuntimeError("The embedding bias must be as long as the vocabulary")
 
     def get_stats(self, timeout=2):
         assert not running_loop(), "get_stats blocks the event loop"

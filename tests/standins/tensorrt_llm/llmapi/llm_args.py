@@ -1,5 +1,7 @@
 from dataclasses import dataclass, field
 
+from .._settings import HAS_SAMPLER_TYPE, OLD, SPECULATION_NEEDS_OBJECT
+
 
 @dataclass(slots=True, kw_only=True)
 class KvCacheConfig:
@@ -16,6 +18,8 @@ class KvCacheConfig:
     onboard_blocks: bool = True
     max_attention_window: list[int] | None = None
     sink_token_length: int | None = None
+    if not OLD:
+        use_kv_cache_manager_v2: bool | str = "auto"
 
     def __post_init__(self):
         if not 0 <= self.free_gpu_memory_fraction <= 1:
@@ -49,6 +53,21 @@ class PeftCacheConfig:
     lora_prefetch_dir: str | None = None
 
 
+@dataclass(kw_only=True)
+class DecodingBaseConfig:
+    max_draft_len: int | None = None
+    speculative_model: str | None = None
+
+    if SPECULATION_NEEDS_OBJECT:  # later, pydantic picks the class
+
+        @classmethod
+        def from_dict(cls, data):
+            if (kind := data.get("decoding_type")) not in ("MTP", "Eagle", "Eagle3", "NGram", "DraftTarget", "AUTO"):
+                raise ValueError(f"Invalid decoding type: {kind}")
+            del data["decoding_type"]
+            return cls(max_draft_len=data.get("max_draft_len"), speculative_model=data.get("speculative_model"))
+
+
 def _unset(names):
     return dict.fromkeys(names.split())
 
@@ -71,7 +90,8 @@ _SHARED = {
 """)
 TORCH_ARGS = (
     _SHARED
-    | {"sampler_type": "auto", "enable_iter_perf_stats": False, "allreduce_strategy": "AUTO"}
+    | ({"sampler_type": "auto"} if HAS_SAMPLER_TYPE else {})
+    | {"enable_iter_perf_stats": False, "allreduce_strategy": "AUTO"}
     | _unset("""
     stream_interval garbage_collection_gen0_threshold cuda_graph_config attention_dp_config checkpoint_loader
     checkpoint_format mm_encoder_only disable_overlap_scheduler moe_config attn_backend enable_iter_req_stats

@@ -35,26 +35,29 @@ class CompletionOutput:
 class RequestOutput:
     """Iterating gives this same object, changed, once for each response."""
 
-    def __init__(self, request_id, prompt_token_ids, n):
+    def __init__(self, request_id, prompt_token_ids, n, abort):
         self.request_id, self.prompt_token_ids = request_id, prompt_token_ids
         self.outputs = [CompletionOutput(index) for index in range(n)]
         self.finished = False
-        self._aborted = False
+        self.cached_tokens = 0
+        self._abort, self._aborted = abort, False
         self._loop = running_loop()
         self._queue = asyncio.Queue() if self._loop else queue.Queue()
 
     def abort(self):
         self._aborted = True
+        self._abort(self.request_id)
 
     def aborted(self):
         return self._aborted
 
     def _handle(self, response):
-        if isinstance(response, str):
-            raise RequestError(response)
-        beams, logprobs, self.finished = response
-        for output, (_, tokens, reason) in zip(self.outputs, beams, strict=False):
-            output.token_ids[:], output.logprobs = tokens, logprobs
+        if response.error:
+            raise RequestError(response.error)
+        self.finished, self.cached_tokens = response.finished, response.cached_tokens
+        for output, (_, tokens, reason) in zip(self.outputs, response.beams, strict=False):
+            output.token_ids[:], output.logprobs = tokens, response.logprobs
+            output.request_perf_metrics = response.perf_metrics
             output.finish_reason = reason if self.finished else None
 
     def result(self, timeout=None):
@@ -80,3 +83,21 @@ class RequestOutput:
             raise StopAsyncIteration
         self._handle(await self._queue.get())
         return self
+
+
+def deliver(results, responses):
+    """One iteration's responses reach an event loop together."""
+    by_loop = {}
+    for response in responses:
+        result = results.pop(response.id) if response.finished or response.error else results[response.id]
+        by_loop.setdefault(result._loop, []).append((result._queue, response))
+
+    def put(items):
+        for waiting, response in items:
+            waiting.put_nowait(response)
+
+    for loop, items in by_loop.items():
+        if loop is None:
+            put(items)
+        elif not loop.is_closed():
+            loop.call_soon_threadsafe(put, items)
