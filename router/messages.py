@@ -135,6 +135,13 @@ class Limits(Struct, kw_only=True):
     prefill_chunk_tokens: int | None = None  # a longer prompt takes several steps, and can be cancelled between them
     self_test: SelfTest | None = None
 
+    def refusal(self, adapter: Weights) -> str | None:
+        """Why this engine cannot serve the adapter, if it cannot."""
+        for part in adapter.parts:
+            if part in self.refused_parts:
+                return f"it changes the model's {part}, which this engine would get wrong: {self.refused_parts[part]}"
+        return None if self.gpu_slots else "this engine runs without adapters"
+
 
 class Report(Struct, kw_only=True, omit_defaults=True):
     """An engine's state. None means that it cannot tell."""

@@ -111,6 +111,7 @@ class Generator:
         }
         entries = sum(self._spend(field, n * sum(map(len, words))) for field, words in lists.items() if words)
         entries += self._spend("logit_bias", n * len(sampling.logit_bias))
+        workers = self._workers_for(adapter, caller)
         seeds = [None if sampling.seed is None else (sampling.seed + index) % 2**64 for index in range(n)]
         return [
             Request(
@@ -122,14 +123,27 @@ class Generator:
                 sequences=sampling.beam_width,
                 blocks=blocks,
                 watched=sampling.beam_width == 1,
+                workers=workers,
                 size_bytes=tokens.itemsize * len(tokens) + _ENTRY_BYTES * entries // n,
             )
             for seed in seeds
         ]
 
     def check_adapters_are_on(self) -> None:
-        if not self.limits.gpu_slots:
+        if not any(worker.limits and worker.limits.gpu_slots for worker in self._pool.workers.values()):
             self.refuse("adapter", f"cannot be honoured: model {self._pool.name!r} is served without adapters")
+
+    def _workers_for(self, adapter: Adapter | None, caller: Caller) -> frozenset[str] | None:
+        """Those that do not refuse the adapter, or None if that is all of them."""
+        if not (adapter and adapter.weights):
+            return None
+        workers = [w for w in self._pool.workers.values() if w.limits and caller.worker in (None, w.id)]
+        reasons = {worker.id: worker.refusal(adapter.weights) for worker in workers}
+        if not any(reasons.values()):
+            return None
+        if all(reasons.values()):
+            raise invalid(f"adapter {quote(adapter.name)} cannot be served: {reasons[workers[0].id]}")
+        return frozenset(worker for worker, reason in reasons.items() if not reason)
 
     def _spend(self, field: str, entries: int) -> int:
         """Rows and answers multiply a list, so a small request could otherwise cost seconds and gigabytes."""

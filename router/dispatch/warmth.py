@@ -109,9 +109,11 @@ class Warmth:
 
     async def _touch(self, worker: Worker, adapter: Adapter) -> None:
         """A request for one token loads an adapter on any engine, even one with no call for it."""
-        if not (self._pool.hello and worker.load) or worker.load.adapters.tier(slot_key(adapter)) < Tier.DISK:
+        if not (worker.limits and worker.load and _can_load(worker, adapter)):
             return
-        sampling = Sampling(max_tokens=1, beam_width=min(self._pool.hello.limits.beam_widths))
+        if worker.load.adapters.tier(slot_key(adapter)) < Tier.DISK:
+            return
+        sampling = Sampling(max_tokens=1, beam_width=min(worker.limits.beam_widths))
         body, done = Generation(array("I", [0]), sampling, False, 0), _Done()
         with suppress(RequestError):
             self._pool.submit(Request(body, Caller(), adapter, 1, 1, pinned=worker.id, internal=True), done)
@@ -126,8 +128,12 @@ class _Done(asyncio.Event):
         self.set()
 
 
+def _can_load(worker: Worker, adapter: Adapter) -> bool:
+    return adapter.weights is not None and not worker.refusal(adapter.weights)
+
+
 def _send(worker: Worker, adapter: Adapter, pin: bool) -> None:
-    if worker.load and adapter.weights and isinstance(worker.backend, OwnBackend):
+    if worker.load and adapter.weights and _can_load(worker, adapter) and isinstance(worker.backend, OwnBackend):
         worker.backend.warm(Warm(adapter.weights, pin))
         if pin and worker.last_report.host_adapters is not None:  # an engine that reports can also pin
             worker.load.adapters.pinned.add(slot_key(adapter))

@@ -8,7 +8,7 @@ from router.backends.base import Backend
 from router.config.schema import Adapters
 from router.control import ProcessState, Ready, Replace, State
 from router.dispatch.flight import Flight
-from router.messages import Hello, Report
+from router.messages import Hello, Limits, Report, Weights
 from router.plan import WorkerPlan
 from router.scheduling.load import Capacity, Load
 
@@ -30,6 +30,7 @@ class Worker:
         self.process: ProcessState | None = None  # None for an existing server
         self.backend: Backend | None = None
         self.load: Load | None = None  # None while it is down
+        self.limits: Limits | None = None  # of its latest process, if it is our own
         self.flights: set[Flight] = set()
         self.served = 0
         self.adapters_used: dict[str, None] = {}  # lately, by key, the latest last
@@ -58,6 +59,9 @@ class Worker:
             return False
         lifetime = self.load.capacity.adapter_lifetime
         return self.process.stale or bool(lifetime and len(self.load.adapters_seen) >= _SPENT_SHARE * lifetime)
+
+    def refusal(self, adapter: Weights) -> str | None:
+        return self.limits.refusal(adapter) if self.limits else None
 
     def follow(self, process: ProcessState) -> None:
         """The supervisor tells how its process is."""
@@ -119,7 +123,7 @@ class Worker:
         if self.load is None:
             self.load = self.pool.scheduler.add_worker(self.id, self._capacity(hello))
             if hello:
-                self.pool.hello = hello
+                self.pool.hello, self.limits = hello, hello.limits
                 self.load.adapters_seen = {str(adapter) for adapter in hello.adapters_seen}
                 self.report(hello.report)
                 self.pool.warmth.warm_up(self)

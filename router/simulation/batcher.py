@@ -16,6 +16,7 @@ class Work:
     kv_tokens: int  # reserved from its admission to its end
     adapter: str = ""
     blocks: Sequence[int] = ()
+    cached_tokens: int = 0  # set at its admission
 
 
 class Batcher:
@@ -25,7 +26,7 @@ class Batcher:
         self._timing = timing
         self._max_batch_size = max_batch_size
         self._kv_cache_tokens = kv_cache_tokens
-        self._prefixes = PrefixCache(kv_cache_tokens)
+        self._prefixes = PrefixCache(0 if timing.cache == "nothing" else kv_cache_tokens)
         self._load_s = {Tier.GPU: 0.0, Tier.HOST: timing.host_load_s, Tier.DISK: timing.disk_load_s}
         self._waiting: dict[Work, None] = {}
         self._prefilling: dict[Work, int] = {}  # -> prompt tokens to go
@@ -56,6 +57,11 @@ class Batcher:
         self.kv_used_tokens -= work.kv_tokens
         if work.adapter:
             self.adapters.release(work.adapter)
+
+    def keep_answer(self, blocks: Sequence[int]) -> None:
+        """Cache the prompt and the answer of work that has left."""
+        if self._timing.cache == "answers":
+            self._prefixes.add(blocks)
 
     def start_step(self) -> float:
         """Return the seconds until `finish_step`."""
@@ -100,6 +106,7 @@ class Batcher:
                 load_s += self._load_s[self.adapters.tier(work.adapter)]
                 self.adapters.acquire(work.adapter)
             del self._waiting[work]
-            self._prefilling[work] = max(1, work.prompt_tokens - self._prefixes.cached_tokens(work.blocks))
+            work.cached_tokens = min(self._prefixes.cached_tokens(work.blocks), work.prompt_tokens - 1)
+            self._prefilling[work] = work.prompt_tokens - work.cached_tokens
             self.kv_used_tokens += work.kv_tokens
         return load_s

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from router.config.schema import LatencyTargets, Policy
 from router.errors import SetupError
 from router.scheduling.load import Capacity
+from router.scheduling.prefixes import BLOCK_TOKENS
 from router.scheduling.residency import Residency
 from router.scheduling.scheduler import TICK_S, Scheduler
 from router.scheduling.ticket import Ticket
@@ -40,6 +41,7 @@ class Served:
     first_s: float = math.inf  # this and the next: infinite if it had not come when the replay stopped
     last_s: float = math.inf
     pause_s: float = 0.0  # the longest
+    number: int = 0
 
     @property
     def wait_s(self) -> float:
@@ -108,7 +110,7 @@ class Replay:
             heapq.heappush(self._events, (at_s, event))
 
     def _submit(self, arrival: Arrival) -> None:
-        self.served.append(served := Served(arrival))
+        self.served.append(served := Served(arrival, number=len(self.served)))
         max_tokens = max(arrival.max_tokens or self._host.max_tokens, arrival.output_tokens)
         ticket = Ticket(arrival.at_s, arrival.prompt_tokens, max_tokens, adapter=arrival.adapter, blocks=arrival.blocks)
         ticket.tenant, ticket.priority, ticket.owner = arrival.tenant, arrival.priority, served
@@ -126,7 +128,7 @@ class Replay:
             )
         worker = ticket.owner.worker = int(ticket.worker)
         made = ticket.made
-        work = Work(0, ticket.prompt_tokens + made, output_tokens - made, kv_tokens, ticket.adapter, ticket.blocks)
+        work = Work(0, ticket.prompt_tokens + made, output_tokens - made, kv_tokens, ticket.adapter, _blocks(ticket))
         self._tickets[work], self._works[ticket] = ticket, work
         self._batchers[worker].add(work)
         self._wake(worker, now)
@@ -137,6 +139,7 @@ class Replay:
         batcher = self._batchers[ticket.owner.worker]
         self._count(ticket, work, batcher.made(work), self._stepped_s[ticket.owner.worker])
         batcher.remove(work)
+        batcher.keep_answer(_blocks(ticket))
 
     def _count(self, ticket: Ticket, work: Work, made: int, now: float) -> None:
         ticket.made, ticket.last_s = work.prompt_tokens - ticket.prompt_tokens + made, now
@@ -158,6 +161,7 @@ class Replay:
             del self._works[ticket]
             ticket.owner.last_s = now
             self._count(ticket, work, work.answer_tokens, now)
+            batcher.keep_answer(_blocks(ticket))
             self.scheduler.release(ticket, now, True)
         if batcher.steps % _COUNTING_STEPS == 0:
             for work in batcher.decoding:
@@ -168,3 +172,9 @@ class Replay:
         else:
             self._stepping.discard(worker)
         return bool(first or last)
+
+
+def _blocks(ticket: Ticket) -> list[int]:
+    """Of its prompt and its answer so far. Those that the traffic does not name are its own."""
+    named, whole = ticket.blocks, (ticket.prompt_tokens + ticket.made - 1) // BLOCK_TOKENS if ticket.made else 0
+    return [*named, *(hash((ticket.owner.number, at, 0)) for at in range(len(named), whole))]

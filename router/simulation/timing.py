@@ -1,5 +1,7 @@
 """How long an engine's step takes."""
 
+from typing import Literal
+
 from router.config.schema import Count, Positive, Section
 
 
@@ -15,3 +17,4 @@ class Timing(Section):
     disk_load_s: float = 41e-3
     step_tokens: Count = 8192  # the most prompt tokens in one step
     speed: Positive = 1.0  # divides every time above
+    cache: Literal["answers", "prompts", "nothing"] = "answers"  # what is kept for reuse; answers include their prompts

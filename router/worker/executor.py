@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from router.link import Link
-from router.messages import Cancel, Command, Failure, Heartbeat, Hello, Job, Pace, Report, Step, Warm
+from router.messages import PROBE_IDS, Cancel, Command, Failure, Heartbeat, Hello, Job, Pace, Report, Step, Warm
 from router.model.tokenizer import Tokenizer
 from router.worker.answer import Answer
 from router.worker.engines.base import Engine, Tokens
@@ -50,7 +50,7 @@ class Executor:
         while True:
             link = await self._routers.get()
             await link.opened.wait()
-            self._link, self._reported = link, self._engine.report()
+            self._link, self._reported = link, self._report()
             seen = list(self._adapters_seen)
             link.send(
                 Hello(
@@ -67,15 +67,28 @@ class Executor:
     def _obey(self, commands: list[Command]) -> None:
         for command in commands:
             match command:
+                case Job() if failure := self._refuse(command):
+                    self._send_step(Step([], [failure]))
                 case Job():
                     self._start(command)
                 case Cancel(request) if request in self._numbers:
                     self._engine.cancel(self._numbers[request])
                     self._forget(self._numbers[request])
-                case Warm():
+                case Warm(adapter) if not self._engine.limits.refusal(adapter):
                     self._engine.warm(command)
                 case Pace(hold_s):
                     self._hold_s = hold_s
+
+    def _refuse(self, job: Job) -> Failure | None:
+        """The router sends no such job. If it did, the answer would be wrong or the GPU would run out of memory."""
+        limits, adapter, seen = self._engine.limits, job.adapter, self._adapters_seen
+        if adapter is None:
+            return None
+        if reason := limits.refusal(adapter):
+            return Failure(job.id, f"the adapter cannot be served: {reason}", client_fault=True)
+        if (lifetime := limits.adapter_lifetime) and adapter.id not in seen and len(seen) >= lifetime:
+            return Failure(job.id, f"this worker's memory for adapters is used up (`adapters.lifetime`: {lifetime})")
+        return None
 
     def _start(self, job: Job) -> None:
         self._last_number += 1
@@ -128,10 +141,19 @@ class Executor:
                 self._engine.cancel(tokens.id)
 
     def _send_step(self, step: Step) -> None:
-        if (report := self._engine.report()) != self._reported:
+        if (report := self._report()) != self._reported:
             step.report = self._reported = report
         if self._link:
             self._link.send(step)
+
+    def _report(self) -> Report:
+        """Without the self-test's adapters, which the engine holds until it needs their room."""
+        report = self._engine.report()
+        gpu, host = (
+            ids and [adapter for adapter in ids if adapter < PROBE_IDS.start]
+            for ids in (report.gpu_adapters, report.host_adapters)
+        )
+        return Report(kv_used_tokens=report.kv_used_tokens, gpu_adapters=gpu, host_adapters=host)
 
     async def _beat(self) -> None:
         while True:

@@ -41,8 +41,7 @@ class _Sequence:
     job: Job
     work: Work
     seed: int
-    position: int
-    history: list[int]  # kept only where there are bad words
+    tokens: list[int]  # the prompt and the answer so far
 
 
 class SimEngine:
@@ -57,7 +56,8 @@ class SimEngine:
             max_prompt_tokens=max_seq_len - 1,
             vocab_size=spec.shape.vocab,
             kv_cache_tokens=kv_cache_tokens,
-            prefix_cache=True,
+            prefix_cache=timing.cache != "nothing",
+            answer_cache=timing.cache == "answers",
             gpu_slots=adapters.gpu_slots,
             host_slots=adapters.host_slots,
             slot_rank=slots.rank if slots else 0,
@@ -68,26 +68,24 @@ class SimEngine:
         self._batcher = Batcher(timing, spec.max_batch_size, kv_cache_tokens, adapters)
         self._words = _printable_tokens(tokenizer)
         self._sequences: dict[int, _Sequence] = {}
-        self._adapters_seen: set[str] = set()
         self._work_came = asyncio.Event()
         self._due = 0.0
 
     def start(self, job: Job) -> None:
         adapter = str(job.adapter.id) if job.adapter else ""
-        self._leak(adapter)
-        done, sampling = len(job.generated), job.sampling
-        blocks = hash_blocks(job.prompt, (adapter, job.cache_salt))
+        tokens, sampling = job.prompt + job.generated, job.sampling
+        blocks = hash_blocks(tokens, (adapter, job.cache_salt))
         kv_tokens = len(job.prompt) + sampling.max_tokens
-        work = Work(job.id, len(job.prompt) + done, sampling.max_tokens - done, kv_tokens, adapter, blocks)
+        work = Work(job.id, len(tokens), kv_tokens - len(tokens), kv_tokens, adapter, blocks)
         digest = hashlib.blake2b(array("I", job.prompt), digest_size=8, key=adapter.encode()).digest()
-        history = job.prompt + job.generated if sampling.bad_ids else []
-        self._sequences[job.id] = _Sequence(job, work, int.from_bytes(digest, "little"), done, history)
+        self._sequences[job.id] = _Sequence(job, work, int.from_bytes(digest, "little"), tokens)
         self._batcher.add(work)
         self._work_came.set()
 
     def cancel(self, job_id: int) -> None:
         if sequence := self._sequences.pop(job_id, None):
             self._batcher.remove(sequence.work)
+            self._keep_answer(sequence)
 
     def warm(self, command: Warm) -> None:
         adapter, adapters = str(command.adapter.id), self._batcher.adapters
@@ -108,32 +106,34 @@ class SimEngine:
         await asyncio.sleep(self._due - time.monotonic())
         await self._group.meet()
         _, last = self._batcher.finish_step()
-        outputs = [self._next(self._sequences[work.id], False) for work in self._batcher.decoding]
-        return [*outputs, *(self._next(self._sequences.pop(work.id), True) for work in last)]
+        outputs: list[Tokens | Failure] = [self._next(self._sequences[w.id], False) for w in self._batcher.decoding]
+        for sequence in [self._sequences.pop(work.id) for work in last]:
+            outputs.append(self._next(sequence, True))
+            self._keep_answer(sequence)
+        return outputs
 
     def report(self) -> Report:
         adapters = self._batcher.adapters
         gpu, host = [int(key) for key in adapters.gpu], [int(key) for key in adapters.host]
         return Report(kv_used_tokens=self._batcher.kv_used_tokens, gpu_adapters=gpu, host_adapters=host)
 
-    def _leak(self, adapter: str) -> None:
-        """TensorRT-LLM 1.2 keeps GPU memory for every adapter that it has seen."""
-        if adapter and (lifetime := self.limits.adapter_lifetime):
-            self._adapters_seen.add(adapter)
-            if len(self._adapters_seen) > lifetime:
-                raise MemoryError(f"simulated GPU out of memory after {lifetime} distinct adapters")
+    def _keep_answer(self, sequence: _Sequence) -> None:
+        """All but its last token, which no step has read."""
+        work = sequence.work
+        if len(sequence.tokens) > work.prompt_tokens:
+            self._batcher.keep_answer(hash_blocks(sequence.tokens[:-1], (work.adapter, sequence.job.cache_salt)))
 
     def _next(self, sequence: _Sequence, finished: bool) -> Tokens:
-        sampling, words = sequence.job.sampling, self._words
-        index = ((sequence.seed + sequence.position) * _MIXER >> 48) % len(words)
-        sequence.position += 1
+        sampling, words, history = sequence.job.sampling, self._words, sequence.tokens
+        index = ((sequence.seed + len(history) - len(sequence.job.prompt)) * _MIXER >> 48) % len(words)
         token = words[index]
         if sampling.bad_ids:
-            history = sequence.history
             banned = {ids[-1] for ids in sampling.bad_ids if history[len(history) - len(ids) + 1 :] == ids[:-1]}
             token = next((word for word in words[index:] + words[:index] if word not in banned), token)
-            history.append(token)
         tokens = Tokens(sequence.job.id, [token], finished)
+        if len(history) == sequence.work.prompt_tokens:
+            tokens.cached_tokens = sequence.work.cached_tokens
+        history.append(token)
         if sampling.logprobs is not None:  # it is certain of each token
             tokens.logprobs, tokens.alternatives = [0.0], [{token: 0.0} if sampling.logprobs else {}]
         return tokens
