@@ -19,6 +19,7 @@ class ProcessState(Struct, kw_only=True):
     restarts: int = 0
     error: str | None = None  # why it last ended
     stale: bool = False  # it runs with settings that a reload has changed
+    rank: int = 0  # the highest `Replace.rank` before it started
     leaving: bool = False  # a reload has removed it
 
 
@@ -71,6 +72,7 @@ class Replace(Struct, tag=True):
     worker: str
     address: str | None
     fault: str | None = None  # None: it was planned, so no backoff is due
+    rank: int = 0  # from now on its processes must load adapters of this rank
 
 
 class Reload(Struct, tag=True):

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from router.scheduling.residency import slots_for
+
 # What an engine may be unable to do. Each is the name of a field of Sampling.
 OPTIONAL_FEATURES = (
     "seed",
@@ -80,6 +82,7 @@ class Job(Struct, tag=True, kw_only=True):
     adapter: Weights | None = None
     cache_salt: str = ""  # jobs share cached prefixes only if this is equal
     generated: list[int] = []  # made by an earlier worker; they count towards `max_tokens` and `min_tokens`
+    slice_tokens: int = 0  # the shortest slice of the answer that the engine is asked for; 0 asks for all at once
 
 
 class Cancel(Struct, tag=True):
@@ -135,12 +138,22 @@ class Limits(Struct, kw_only=True):
     prefill_chunk_tokens: int | None = None  # a longer prompt takes several steps, and can be cancelled between them
     self_test: SelfTest | None = None
 
+    def slots(self, adapter: Weights | None) -> int:
+        return slots_for(adapter.rank, self.slot_rank) if adapter else 0
+
     def refusal(self, adapter: Weights) -> str | None:
-        """Why this engine cannot serve the adapter, if it cannot."""
+        """Why this engine cannot serve the adapter, apart from `max_rank`, which a new process may raise."""
         for part in adapter.parts:
             if part in self.refused_parts:
                 return f"it changes the model's {part}, which this engine would get wrong: {self.refused_parts[part]}"
-        return None if self.gpu_slots else "this engine runs without adapters"
+        if not self.gpu_slots:
+            return "this engine runs without adapters"
+        if (slots := self.slots(adapter)) > (self.adapter_lifetime or slots):
+            return f"its rank of {adapter.rank} takes {slots} slots, and `adapters.lifetime` is {self.adapter_lifetime}"
+        return None
+
+    def outranked_by(self, rank: int) -> bool:
+        return rank > self.max_rank > 0
 
 
 class Report(Struct, kw_only=True, omit_defaults=True):
@@ -187,7 +200,7 @@ class Failure(Struct, array_like=True):
 class Hello(Struct, tag=True, kw_only=True):
     limits: Limits
     end_ids: list[int]  # the model's own
-    adapters_seen: list[int]  # by this process, so that a restarted router can keep its lifetime budget
+    adapters_seen: dict[int, int]  # -> its slots, so that a restarted router can keep the lifetime budget
     report: Report
 
 

@@ -58,6 +58,7 @@ class Request:
     sequences: int = 1
     blocks: Sequence[int] = ()  # from `hash_blocks`, salted with the caller's scope and the adapter's key
     watched: bool = True  # False where the router sees nothing of the answer until it ends
+    slice_tokens: int = 0  # the shortest slice of the answer that the engine is asked for; 0 asks for all at once
     workers: frozenset[str] | None = None  # the only ones that have its adapter
     pinned: str | None = None  # a sequence's worker, which serves it even while draining
     size_bytes: int = 0  # what it holds while it waits

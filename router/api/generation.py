@@ -14,6 +14,7 @@ from router.errors import invalid, quote
 from router.messages import Limits, Sampling
 from router.request import Caller, Generation, Request, slot_key
 from router.scheduling.prefixes import hash_blocks
+from router.scheduling.slices import SLICE_TOKENS
 
 MOST_SEQUENCES = 1024  # in one call: its prompts times its answers for each
 MOST_WORDS = 1024  # stop words, or bad words
@@ -123,6 +124,7 @@ class Generator:
                 sequences=sampling.beam_width,
                 blocks=blocks,
                 watched=sampling.beam_width == 1,
+                slice_tokens=SLICE_TOKENS if resumable_tokens >= sampling.max_tokens - 1 else 0,
                 workers=workers,
                 size_bytes=tokens.itemsize * len(tokens) + _ENTRY_BYTES * entries // n,
             )

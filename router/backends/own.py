@@ -58,6 +58,7 @@ class OwnBackend:
             adapter=request.adapter.weights if request.adapter else None,
             cache_salt=request.caller.cache_scope,
             generated=body.made.tolist(),
+            slice_tokens=request.slice_tokens,
         )
         self._link.send(job)
 

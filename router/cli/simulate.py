@@ -30,6 +30,8 @@ class _Number(click.FloatRange):
 _COUNT = click.IntRange(1, 10_000_000)
 _COUNTS = _List(click.IntRange(1, 1024))
 _POLICIES = _List(click.Choice(["cost", "least_requests", "round_robin"]))
+_KV = click.Choice(["slices", "reserve", "grow"])
+_CACHE = click.Choice(["answers", "prompts", "nothing"])
 _POSITIVE = _Number(1e-3, 1e6)
 
 
@@ -47,7 +49,9 @@ _POSITIVE = _Number(1e-3, 1e6)
 @click.option("--speed", type=_POSITIVE, default=1.0, help="A worker's speed, where an 8B model on an H100 is 1.")
 @click.option("--max-batch-size", type=_COUNT, default=256)
 @click.option("--kv-cache-tokens", type=_COUNT, default=400_000)
-@click.option("--kv", type=click.Choice(["reserve", "grow"]), default="reserve", help="As TensorRT-LLM, or as vLLM.")
+@click.option("--host-kv-cache-tokens", type=click.IntRange(0, 100_000_000), default=0, help="The tier in host memory.")
+@click.option("--kv", type=_KV, default="slices", help="As our own workers, as TensorRT-LLM servers, or as vLLM.")
+@click.option("--cache", type=_CACHE, default="answers", help="What an engine keeps for reuse.")
 @click.option("--max-tokens", type=_COUNT, default=2048, help="Of requests that have none recorded.")
 @click.option("--first-token-s", type=_POSITIVE, default=1.0, help="This and the next three: the latency targets.")
 @click.option("--prompt-token-s", type=_Number(0, 1e6), default=0.00005)
@@ -97,9 +101,10 @@ def simulate(trace: Path | None, rate: float | None, seconds: float | None, **op
 
     host = Host(
         1,
-        **{name: options[name] for name in ("max_batch_size", "kv_cache_tokens", "max_tokens")},
-        reserves_max_tokens=options["kv"] == "reserve",
-        timing=Timing(speed=options["speed"]),
+        **{name: options[name] for name in ("max_batch_size", "kv_cache_tokens", "host_kv_cache_tokens", "max_tokens")},
+        reserves_max_tokens=options["kv"] != "grow",
+        sliced=options["kv"] == "slices",
+        timing=Timing(speed=options["speed"], cache=options["cache"]),
         targets=LatencyTargets(**{name: options[name] for name in LatencyTargets.__struct_fields__}),
     )
     trials = list(

@@ -22,7 +22,7 @@ _ids = itertools.count(1)
 
 class Flight:
     __slots__ = (
-        *("_progressed", "_receiver", "_strikes", "_timer", "_worker_id", "ended_s", "error", "id"),
+        *("_interrupted", "_progressed", "_receiver", "_strikes", "_timer", "_worker_id", "ended_s", "error", "id"),
         *("leased_s", "pause_s", "pauses", "pool", "request", "resumes", "stranded_s", "ticket", "worker", "workers"),
     )
 
@@ -38,6 +38,7 @@ class Flight:
             max_tokens=request.max_tokens,
             sequences=request.sequences,
             adapter=slot_key(request.adapter),
+            rank=request.adapter.weights.rank if request.adapter and request.adapter.weights else 0,
             blocks=request.blocks,
             tenant=caller.tenant,
             priority=caller.priority,
@@ -45,6 +46,7 @@ class Flight:
             watched=request.watched,
             workers=request.workers,
             pinned=request.pinned or caller.worker,
+            slice_tokens=request.slice_tokens,
             may_pause=request.body.can_continue,
             owner=self,
         )
@@ -58,11 +60,12 @@ class Flight:
         self.pauses = 0
         self.pause_s = 0.0  # the longest
         self._progressed = False  # in this attempt
+        self._interrupted = False  # by a pause or the end of a slice, since its latest token
         self._strikes = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def wait(self) -> None:
-        """No worker can take it yet."""
+        """No worker can take it yet. Calling this again starts its time in the queue afresh."""
         limit_s = self.pool.queue.timeout_s
         message = f"no worker had room for the request within {limit_s:g} s; try again later"
         self._expire(time.monotonic() + limit_s, RequestError(Code.RESOURCE_EXHAUSTED, message))
@@ -81,6 +84,7 @@ class Flight:
         assert self.worker
         self.worker.cancel(self)
         self.pauses += 1
+        self._interrupted = True
         self.id = next(_ids)  # tokens that were already on their way must not be taken for those that follow
 
     def resume(self) -> None:
@@ -91,12 +95,15 @@ class Flight:
     def output(self, item: Any, tokens: int) -> None:
         ticket, now = self.ticket, time.monotonic()
         ticket.made += tokens
+        if self._interrupted:
+            self._interrupted, self.pause_s = False, max(self.pause_s, now - ticket.last_s)
         if not self._progressed and self.worker:
             self._progressed = True
-            if self.pauses:
-                self.pause_s = max(self.pause_s, now - ticket.last_s)
             self.pool.first_token(self, now)
         ticket.last_s = now
+        if ticket.made >= ticket.slice_end:
+            self._interrupted = True
+            self.pool.scheduler.next_slice(ticket, now)
         if item is not None and self._receiver:
             self._receiver.output(item, self._worker_id)
 

@@ -91,6 +91,9 @@ class Pool:
         self.retries.earn()
         if adapter := request.adapter:
             self.warmth.hold(adapter)
+            self.roster.expect_rank(flight.ticket.rank)
+            if self.scheduler.lifetimes.is_new(flight.ticket.adapter):
+                self.scheduler.lifetimes.catalogue_size = len(self.catalogue.names())
         self._enqueue(flight)
         if flight.worker is None:
             if len(self._waiting) > self.queue.max_requests or self._waiting_bytes > self.queue.max_mib * 2**20:
@@ -115,7 +118,6 @@ class Pool:
 
     def retry(self, flight: Flight) -> None:
         self._enqueue(flight)
-        self._watch_for_stranded()
 
     def first_token(self, flight: Flight, now: float) -> None:
         if flight.ticket.watched:
@@ -160,7 +162,6 @@ class Pool:
             hopeless = all(worker.state == "failed" for worker in self.workers.values())
             if hopeless or time.monotonic() - self._unready_since_s > self.queue.no_worker_s:
                 raise self.unavailable()
-            self._watch_for_stranded()
 
     def _enqueue(self, flight: Flight) -> None:
         self._waiting.add(flight)
@@ -169,6 +170,7 @@ class Pool:
         self._schedule()
         if flight.worker is None:
             flight.wait()
+            self._watch_for_stranded()
 
     def _stop_waiting(self, flight: Flight) -> None:
         if flight in self._waiting:
@@ -210,12 +212,18 @@ class Pool:
     def _fail_stranded(self) -> None:
         """A request waits only so long for a worker that is out of service, unless we took it out to renew it."""
         self._sweep = None
-        if all(worker.state == "ready" for worker in self.workers.values()) and self.workers:
-            return
-        now = time.monotonic()
-        for flight in list(self._waiting):
+        self.roster.renew_worn()
+        now, loads = time.monotonic(), self.scheduler.loads.values()
+        all_ready = self.workers and all(worker.state == "ready" for worker in self.workers.values())
+        for flight in [] if all_ready else list(self._waiting):
             if self._has_worker(flight.ticket):
                 flight.stranded_s = None
+                if (
+                    self.roster.renewing
+                    and flight in self._waiting
+                    and not any(load.may_run(flight.ticket) for load in loads)
+                ):
+                    flight.wait()
             elif flight.ended_s is None and flight.ticket.workers != flight.request.workers:
                 self.release(flight, completed=False)  # it was steered to servers that have since gone
                 flight.ticket.workers = flight.request.workers

@@ -6,6 +6,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from router.dispatch.names import follow_names
+from router.dispatch.wear import next_worn
 from router.dispatch.worker import Worker
 from router.errors import Code, RequestError
 from router.plan import WorkerPlan
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 class Roster:
     def __init__(self, pool: "Pool") -> None:
+        self.rank = 0  # the highest among the adapters that requests have asked for
         self._pool = pool
         self._one_at_a_time = asyncio.Lock()
         self._renewing_worn = False
@@ -73,24 +75,22 @@ class Roster:
             finally:
                 worker.hold("renewal", False)
 
+    def expect_rank(self, rank: int) -> None:
+        if rank > self.rank:
+            self.rank = rank
+            self.renew_worn()
+
     def renew_worn(self) -> None:
-        if not self._renewing_worn and any(worker.worn for worker in self._pool.workers.values()):
+        if not self._renewing_worn and next_worn(self._pool):
             self._renewing_worn = True
             self._pool.spawn(self._renew_worn())
 
     async def _renew_worn(self) -> None:
         try:
-            while worn := [w for w in self._pool.workers.values() if w.worn and "leaving" not in w.holds]:
-                # A worker that is down may be failing on the new settings, which must not take the others too.
-                if any(w.load is None and "leaving" not in w.holds for w in self._pool.workers.values()):
-                    worn = [w for w in worn if w.process and not w.process.stale]
-                if not worn:
-                    break
-                stale = worn[0].process and worn[0].process.stale
-                log.info(
-                    "replacing %s: %s", worn[0].id, "new settings" if stale else "its adapter budget is running out"
-                )
-                await self.renew(worn[0])
+            while worn := next_worn(self._pool):
+                worker, why = worn
+                log.info("replacing %s: %s", worker.id, why)
+                await self.renew(worker)
         except RequestError as error:
             log.error("%s", error)
         finally:

@@ -41,6 +41,10 @@ class Warmth:
         if adapter.weights:
             self._pool.catalogue.release(adapter)
 
+    def pinned_slots(self, worker: Worker) -> int:
+        """What a new process of the worker would spend of its lifetime budget before it served anything."""
+        return sum(worker.limits.slots(adapter.weights) for adapter in self._pinned.values()) if worker.limits else 0
+
     def name(self, key: str) -> str:
         return self._recent[key].name if key in self._recent else key
 
@@ -72,17 +76,20 @@ class Warmth:
         return adapters.pinned if adapters else []
 
     async def _warm_up(self, worker: Worker) -> None:
-        load, catalogue = worker.load, self._pool.catalogue
-        assert load
+        load, limits, catalogue = worker.load, worker.limits, self._pool.catalogue
+        assert load and limits
         try:
             await self._follow_versions()
             await self._pin(worker)
             # Under a lifetime budget, a guess would use up memory for good.
-            count = 0 if load.capacity.adapter_lifetime else load.adapters.gpu_slots - len(self._pinned)
+            slots = 0 if load.capacity.adapter_lifetime else load.adapters.gpu_slots - self.pinned_slots(worker)
             names = dict.fromkeys(adapter.name for adapter in reversed(self._recent.values()))
-            for name in [name for name in names if name in catalogue and name not in self._pinned][: max(0, count)]:
+            for name in [name for name in names if name in catalogue and name not in self._pinned][: max(0, slots)]:
                 with suppress(RequestError):
-                    await self._touch(worker, await catalogue.by_name(name))
+                    adapter = await catalogue.by_name(name)
+                    if (slots := slots - limits.slots(adapter.weights)) < 0:
+                        break
+                    await self._touch(worker, adapter)
         finally:
             if worker.load is load:
                 worker.hold("warming", False)
@@ -129,7 +136,12 @@ class _Done(asyncio.Event):
 
 
 def _can_load(worker: Worker, adapter: Adapter) -> bool:
-    return adapter.weights is not None and not worker.refusal(adapter.weights)
+    """Whether its present process can, so that warming never waits for another."""
+    load, weights = worker.load, adapter.weights
+    if not (load and weights and worker.limits) or worker.refusal(weights) or worker.needs_rank(weights.rank):
+        return False
+    unseen = load.capacity.adapter_lifetime and slot_key(adapter) not in load.adapters_seen
+    return not unseen or worker.limits.slots(weights) <= load.lifetime_left
 
 
 def _send(worker: Worker, adapter: Adapter, pin: bool) -> None:

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# The rest of a lifetime budget serves while the worker waits for its turn to be replaced.
-_SPENT_SHARE = 0.8
 _MOST_ADAPTERS_SHOWN = 256
 
 
@@ -53,15 +51,19 @@ class Worker:
         return "starting" if "warming" in self.holds else "draining" if self.holds else "ready"
 
     @property
-    def worn(self) -> bool:
-        """Whether a new process should take its place."""
-        if self.load is None or self.process is None:
-            return False
-        lifetime = self.load.capacity.adapter_lifetime
-        return self.process.stale or bool(lifetime and len(self.load.adapters_seen) >= _SPENT_SHARE * lifetime)
+    def asked_rank(self) -> int:
+        return self.process.rank if self.process else 0
+
+    def needs_rank(self, rank: int) -> bool:
+        """Whether a new process could load adapters of this rank, where this one cannot."""
+        return bool(self.limits and self.limits.outranked_by(rank)) and rank > self.asked_rank
 
     def refusal(self, adapter: Weights) -> str | None:
-        return self.limits.refusal(adapter) if self.limits else None
+        if self.limits is None:
+            return None
+        if self.load and self.limits.outranked_by(adapter.rank) and not self.needs_rank(adapter.rank):
+            return f"its rank is {adapter.rank}, and {self.id} did not start for more than {self.limits.max_rank}"
+        return self.limits.refusal(adapter)
 
     def follow(self, process: ProcessState) -> None:
         """The supervisor tells how its process is."""
@@ -88,7 +90,8 @@ class Worker:
 
     def replace(self, fault: str | None = None, suspects: bool = True) -> None:
         self.detach(fault or "it was replaced", suspects)
-        self.pool.tell(Replace(self.id, self.process.address if self.process else None, fault))
+        rank = self.pool.roster.rank if self.needs_rank(self.pool.roster.rank) else 0
+        self.pool.tell(Replace(self.id, self.process.address if self.process else None, fault, rank))
 
     def detach(self, reason: str, suspects: bool = True) -> None:
         self._lose_flights(reason, suspects)
@@ -105,8 +108,8 @@ class Worker:
             self.adapters_used[key] = self.adapters_used.pop(key, None)
             if len(self.adapters_used) > _MOST_ADAPTERS_SHOWN:
                 del self.adapters_used[next(iter(self.adapters_used))]
-            if self.worn:
-                self._announce()
+            if self.pool.scheduler.lifetimes.running_out:
+                self.pool.roster.renew_worn()
 
     def cancel(self, flight: Flight) -> None:
         assert self.backend
@@ -124,7 +127,8 @@ class Worker:
             self.load = self.pool.scheduler.add_worker(self.id, self._capacity(hello))
             if hello:
                 self.pool.hello, self.limits = hello, hello.limits
-                self.load.adapters_seen = {str(adapter) for adapter in hello.adapters_seen}
+                for adapter, slots in hello.adapters_seen.items():
+                    self.pool.scheduler.lifetimes.spend(self.load, str(adapter), slots)
                 self.report(hello.report)
                 self.pool.warmth.warm_up(self)
             if self.process and self.process.address:
@@ -169,6 +173,12 @@ class Worker:
                 gpu_slots=limits.gpu_slots,
                 host_slots=limits.host_slots,
                 adapter_lifetime=limits.adapter_lifetime,
+                slot_rank=limits.slot_rank,
+                # If it was started for a rank and fell short, what waits for it gets its refusal, and waits no more.
+                max_rank=None if limits.outranked_by(self.asked_rank) else limits.max_rank,
+                adapter_load_s=limits.adapter_load_s,
+                answer_cache=limits.answer_cache,
+                host_kv_cache_tokens=limits.host_kv_cache_tokens,
             )
         settings = self.pool.plan.settings
         adapters = settings.adapters or Adapters()

@@ -47,8 +47,11 @@ _WORKER_SERIES: dict[str, tuple[str, Callable[[Worker], float | None]]] = {
     "max_batch_size": ("The most that it can run", lambda w: w.load.capacity.max_batch_size if w.load else None),
     "kv_used_tokens": ("KV cache in use", kv_used_tokens),
     "kv_cache_tokens": ("Size of its KV cache", lambda w: w.load.capacity.kv_cache_tokens if w.load else None),
-    "running_adapters": ("GPU slots in use", lambda w: len(w.load.adapters.running) if w.load else None),
-    "gpu_slots": ("Adapters that it can run at once", lambda w: w.load.capacity.gpu_slots if w.load else None),
+    "running_adapters": ("GPU slots in use", lambda w: w.load.adapters.used_slots if w.load else None),
+    "gpu_slots": (
+        "Its GPU slots; an adapter of a high rank takes several",
+        lambda w: w.load.capacity.gpu_slots if w.load else None,
+    ),
     "requests_total": ("Attempts that it was given", lambda w: w.served),
     "restarts_total": ("Times that its process was replaced", lambda w: w.process.restarts if w.process else None),
 }

@@ -34,6 +34,11 @@ class Rates:
     def trusted(self) -> bool:
         return self.samples >= _TRUSTED_SAMPLES
 
+    def start_from(self, adapter_load_s: float) -> None:
+        """A worker's own measurement is a better start than ours. Rates are learnt by factors, so none may be 0."""
+        if not self.samples:
+            self.adapter_load_s = max(adapter_load_s, 1e-3)
+
     def learn(self, usage: Usage, seconds: float) -> float:
         """Blame each rate for the error by its share of the time. Return the error, as a logarithm."""
         step = usage.steps * self.step_s

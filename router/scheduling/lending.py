@@ -112,6 +112,7 @@ class Lending:
         lender.checked_s = now
         lender.pays = (
             lender.worth_s > _LEAST_WORTH_S
+            and load.adapters.free_slots >= 0
             and not self._crowded(load, len(load.fixed), _CROWDED)
             and all(pause.due_s > now for pause in load.paused.values())
         )
@@ -127,6 +128,8 @@ class Lending:
         best, aim = Lender(now), 1 - _CAUTION * (load.token_s(now) / targets.output_token_s) ** 2
         for adapter, tickets in load.sharers.items() if load.capacity.prefix_cache else ():
             cost_s = _ANSWER_S * len(tickets)
+            if not load.capacity.answer_cache:  # a prefill holds up every slot
+                cost_s += len(load.sharers) * sum([load.repeat_s(ticket) for ticket in tickets])
             if (
                 adapter in load.fixed
                 or targets.pause_s - cost_s < best.worth_s

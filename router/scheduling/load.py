@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from itertools import islice
 
 from router.scheduling.learning import Rates, Usage
+from router.scheduling.lifetimes import Lifetimes
 from router.scheduling.prefixes import BLOCK_TOKENS, PrefixCache
-from router.scheduling.residency import Residency
+from router.scheduling.residency import Residency, slots_for
+from router.scheduling.slices import slice_end
 from router.scheduling.ticket import Ticket
 
 _UNLIMITED = 1 << 60
 _GUESSED_CACHE_TOKENS = 200_000
 _SHORTEST_PREFIX = 256  # a shorter match saves too little to choose a worker by
 _RECENT_S = 2.5
+_HEADROOM = 0.1  # the share of KV cache that new tickets leave for answers to grow into
 _FEWEST_STEPS = 8  # tokens come in bursts, so a shorter answer says little about a step
 
 
@@ -27,7 +30,12 @@ class Capacity:
     prefix_cache: bool = True
     gpu_slots: int | None = None
     host_slots: int | None = None
-    adapter_lifetime: int | None = None  # distinct adapters that it may ever be given
+    adapter_lifetime: int | None = None  # slots, for all the adapters that it is ever given
+    slot_rank: int = 0  # what one slot holds; 0 where every adapter takes one
+    max_rank: int | None = None
+    adapter_load_s: float | None = None
+    answer_cache: bool = True  # the prefix cache keeps the tokens that it made too
+    host_kv_cache_tokens: int = 0  # a second tier of the prefix cache
 
 
 @dataclass(slots=True)
@@ -72,13 +80,14 @@ def time_per_token_s(step_s: float, stalled: float) -> float:
 
 
 class Load:
-    def __init__(self, worker: str, capacity: Capacity, rates: Rates) -> None:
+    def __init__(self, worker: str, capacity: Capacity, rates: Rates, lifetimes: Lifetimes) -> None:
         self.worker = worker
         self.capacity = capacity
         self.sized = bool(capacity.max_batch_size or capacity.kv_cache_tokens)
         self.open = False  # takes tickets that are not pinned to it
         self.adapters = Residency(capacity.gpu_slots or _UNLIMITED, capacity.host_slots or 0)
-        self.adapters_seen: set[str] = set()  # kept only under a lifetime budget
+        self.adapters_seen: dict[str, int] = {}  # -> its slots; this and the next are kept only under a lifetime budget
+        self.lifetime_left = capacity.adapter_lifetime or 0
         self.tickets: dict[Ticket, _Stay] = {}
         self.prefilling: set[Ticket] = set()
         self.sharers: dict[str, dict[Ticket, None]] = {}  # by adapter
@@ -93,9 +102,11 @@ class Load:
         self.turn = 0  # the number of its latest start, which breaks ties
         self.awaited_s = -math.inf  # until when some ticket waits for this worker in particular
         self._rates = rates
+        self._lifetimes = lifetimes
+        self._growing = 0  # answers that have another slice to come
         self._most_sequences = capacity.max_batch_size or _UNLIMITED
         self._most_kv_tokens = capacity.kv_cache_tokens or _UNLIMITED
-        cache_tokens = capacity.kv_cache_tokens or _GUESSED_CACHE_TOKENS
+        cache_tokens = (capacity.kv_cache_tokens or _GUESSED_CACHE_TOKENS) + capacity.host_kv_cache_tokens
         self._prefixes = PrefixCache(cache_tokens if capacity.prefix_cache else 0)
         self._context_tokens = 0.0
         self._prefilled_s = -math.inf  # when it will be through the prompts that it has
@@ -105,23 +116,34 @@ class Load:
         self._prefill_tokens = 0
         self._adapter_loads = 0
 
-    def may_run(self, ticket: Ticket) -> bool:
-        """Whether it could, given room."""
+    def serves(self, ticket: Ticket) -> bool:
+        """Whether the ticket may come here, were its adapter no obstacle."""
         if not (ticket.pinned == self.worker if ticket.pinned else self.open):
             return False
-        if ticket.workers is not None and self.worker not in ticket.workers:
+        return ticket.workers is None or self.worker in ticket.workers
+
+    def may_run(self, ticket: Ticket) -> bool:
+        """Whether it could, given room."""
+        capacity = self.capacity
+        if not self.serves(ticket) or ticket.rank > (capacity.max_rank or _UNLIMITED):
             return False
-        lifetime, seen = self.capacity.adapter_lifetime, self.adapters_seen
-        return not lifetime or not ticket.adapter or ticket.adapter in seen or len(seen) < lifetime
+        if not (capacity.adapter_lifetime and ticket.adapter) or ticket.adapter in self.adapters_seen:
+            return True
+        return self._lifetimes.allows(self, ticket)
+
+    def slots(self, ticket: Ticket) -> int:
+        return slots_for(ticket.rank, self.capacity.slot_rank)
 
     def has_slot(self, ticket: Ticket) -> bool:
+        """One is enough, or narrow adapters would take each slot as it freed. The engine waits for the others."""
         return not ticket.adapter or self.adapters.admits(ticket.adapter)
 
     def fits(self, ticket: Ticket) -> bool:
         """An idle worker takes anything, so that what can never fit gets the engine's error and does not wait."""
+        headroom = _HEADROOM * self._most_kv_tokens if self._growing else 0
         return not self.sequences or (
             self.sequences + ticket.sequences <= self._most_sequences
-            and self.kv_tokens + self._kv_tokens(ticket) <= self._most_kv_tokens
+            and self.kv_tokens + self._kv_tokens(ticket, ticket.made) + headroom <= self._most_kv_tokens
         )
 
     @property
@@ -136,6 +158,10 @@ class Load:
         """For how long the ticket's uncached prompt and its adapter would stop a typical worker."""
         rates = self._rates
         return rates.prefill_token_s * self._new_tokens(ticket) + rates.adapter_load_s * self._lacks(ticket.adapter)
+
+    def repeat_s(self, ticket: Ticket) -> float:
+        """For how long it would prefill a running ticket's own tokens again, after a pause or a slice."""
+        return self._rates.prefill_token_s * self._repeated_tokens(ticket)
 
     def slot_steps(self, ticket: Ticket) -> float:
         """For how many more steps a slot would be held, if the ticket ran here."""
@@ -162,17 +188,17 @@ class Load:
 
     def add(self, ticket: Ticket, now: float) -> None:
         self._advance(now)
-        backlog_s, stall_s = self.backlog_s(now), self.slowness * self.stall_s(ticket)
-        kv_tokens, queued = self._kv_tokens(ticket), bool(self.prefilling)
+        stall_s = self.slowness * self.stall_s(ticket)
+        kv_tokens, queued = self._kv_tokens(ticket, ticket.made), bool(self.prefilling)
         stay = _Stay(kv_tokens, ticket.context_tokens, stall_s, queued, now, ticket.made, self._meters())
         self.tickets[ticket] = stay
+        self._cut_slice(ticket, ticket.made)
         if ticket.watched:
             self.prefilling.add(ticket)
         self.sequences += ticket.sequences
         self.kv_tokens += stay.kv_tokens
         self._context_tokens += stay.context_tokens
-        self._prefilled_s = now + backlog_s + stall_s
-        self._stalled += stall_s / _RECENT_S
+        self._stall(stall_s, now)
         if ticket.adapter not in self.paused:
             ticket.cached_tokens = self._prefixes.cached_tokens(ticket.blocks)
             ticket.tier = self.adapters.tier(ticket.adapter) if ticket.adapter else None
@@ -180,13 +206,24 @@ class Load:
         self._adapter_loads += self._lacks(ticket.adapter)
         self._prefixes.add(ticket.blocks)
         if ticket.adapter:
-            self.adapters.acquire(ticket.adapter)
+            self.adapters.acquire(ticket.adapter, self.slots(ticket))
             self.sharers.setdefault(ticket.adapter, {})[ticket] = None
             if not ticket.pausable:
                 self.fixed[ticket.adapter] += 1
             self._count_lone_slots()
-            if self.capacity.adapter_lifetime:
-                self.adapters_seen.add(ticket.adapter)
+            self._lifetimes.spend(self, ticket.adapter, self.slots(ticket))
+
+    def next_slice(self, ticket: Ticket, now: float) -> None:
+        """It always goes on. If the KV cache is then overbooked, it waits in the engine and nothing new starts here."""
+        self._advance(now)
+        stay, made = self.tickets[ticket], int(ticket.slice_end)
+        self.kv_tokens -= stay.kv_tokens
+        stay.kv_tokens = self._kv_tokens(ticket, made)
+        self.kv_tokens += stay.kv_tokens
+        self._growing -= 1
+        self._cut_slice(ticket, made)
+        self._prefill_tokens += self._repeated_tokens(ticket)
+        self._stall(self.slowness * self.repeat_s(ticket), now)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         if not self._end_prefill(ticket, now):
@@ -222,6 +259,8 @@ class Load:
         if not self._end_prefill(ticket, now) and completed and steps >= (_FEWEST_STEPS if ticket.watched else 1):
             self._learn(ticket, steps, now)
         del self.tickets[ticket]
+        self._growing -= ticket.slice_end < math.inf
+        ticket.slice_end = math.inf
         self.sequences -= ticket.sequences
         self.kv_tokens -= stay.kv_tokens
         self._context_tokens -= stay.context_tokens
@@ -245,16 +284,36 @@ class Load:
 
     def _new_tokens(self, ticket: Ticket) -> int:
         cached = self._prefixes.cached_tokens(ticket.blocks)
-        if ticket.made and ticket.adapter in self.paused:  # most of its answer is cached too
-            return max(0, ticket.prompt_tokens - cached) + BLOCK_TOKENS
+        if ticket.made and ticket.adapter in self.paused:
+            return max(0, ticket.prompt_tokens - cached) + BLOCK_TOKENS + self._repeated_tokens(ticket)
         return max(0, ticket.prompt_tokens + ticket.made - (cached if cached >= _SHORTEST_PREFIX else 0))
+
+    def _repeated_tokens(self, ticket: Ticket) -> int:
+        if not self.capacity.prefix_cache:
+            return ticket.prompt_tokens + ticket.made
+        return 0 if self.capacity.answer_cache else ticket.made
+
+    def _stall(self, seconds: float, now: float) -> None:
+        self._prefilled_s = now + self.backlog_s(now) + seconds
+        self._stalled += seconds / _RECENT_S
 
     def _lacks(self, adapter: str) -> bool:
         return bool(adapter) and adapter not in self.adapters.host
 
-    def _kv_tokens(self, ticket: Ticket) -> int:
-        answer = ticket.max_tokens if self.capacity.reserves_max_tokens else ticket.made + int(ticket.expected_tokens)
+    def _kv_tokens(self, ticket: Ticket, made: int) -> int:
+        """What the engine reserves for it, from the point where its answer has `made` tokens."""
+        answer = (
+            self._slice_end(ticket, made) if self.capacity.reserves_max_tokens else made + int(ticket.expected_tokens)
+        )
         return ticket.sequences * (ticket.prompt_tokens + answer)
+
+    def _slice_end(self, ticket: Ticket, made: int) -> int:
+        return slice_end(ticket.prompt_tokens, made, ticket.max_tokens, ticket.slice_tokens, self.capacity.answer_cache)
+
+    def _cut_slice(self, ticket: Ticket, made: int) -> None:
+        end = self._slice_end(ticket, made)
+        ticket.slice_end = end if end < ticket.max_tokens else math.inf
+        self._growing += end < ticket.max_tokens
 
     def _count_lone_slots(self) -> None:
         self.lone_slots = sum([1 / count**2 for count in self.adapters.running.values()])

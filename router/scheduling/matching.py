@@ -67,7 +67,7 @@ class Matching:
         self._easy = [load for load in self._room if not load.tickets or self._at_ease(load)]
         slotted = [load.adapters for load in loads if load.open and load.capacity.gpu_slots]
         slots = sum([adapters.gpu_slots for adapters in slotted])
-        used = sum([len(adapters.running) for adapters in slotted])
+        used = sum([adapters.used_slots for adapters in slotted])
         # Slots are worth less when workers are short of room too.
         scarcity = used / (slots or 1) * (len(self._easy) / (len(loads) or 1)) ** 2
         self._costs = Costs(now, targets, experience, scarcity)
@@ -115,7 +115,7 @@ class Matching:
             self._room.remove(load)
         if load in self._easy and (load.full or not self._at_ease(load)):
             self._easy.remove(load)
-        self._spare_slots -= opens_slot
+        self._spare_slots -= opens_slot * load.slots(ticket)
         self._starts -= 1
         experience = self._experience
         credit = experience.overdue_credit + (-1 if overdue else _OVERDUE_SHARE)
@@ -129,7 +129,7 @@ class Matching:
             return set(waiting), set()
         joinable = {""}.union(*[load.adapters.running for load in self._easy]) if self._easy else set()
         slot_free = any(
-            load.adapters.free_slots or load.paused or (self._none_free and self._lending.pays(load))
+            load.adapters.free_slots > 0 or load.paused or (self._none_free and self._lending.pays(load))
             for load in self._easy
         )
         timely = slot_free or waiting.contested or ("" in joinable and "" in waiting.by_adapter)
@@ -202,7 +202,7 @@ class Matching:
                 load
                 for load in loads
                 if adapter in (running := load.adapters.running)
-                or (len(running) < load.adapters.gpu_slots and (may_open or not (running and load.capacity.gpu_slots)))
+                or (load.adapters.free_slots > 0 and (may_open or not (running and load.capacity.gpu_slots)))
                 or (
                     self._none_free
                     and not (standing == _LATE and adapter in load.paused)

@@ -1,6 +1,6 @@
 """Where an engine keeps its adapters: it drops the one that has been idle longest, from the GPU and from the host."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from enum import IntEnum
 
 
@@ -8,6 +8,11 @@ class Tier(IntEnum):
     GPU = 0
     HOST = 1
     DISK = 2
+
+
+def slots_for(rank: int, slot_rank: int) -> int:
+    """How many slots an adapter takes. Where either rank is unknown, and so 0, it takes one."""
+    return -(-rank // slot_rank) if rank > slot_rank > 0 else 1
 
 
 class Residency:
@@ -18,43 +23,63 @@ class Residency:
         self.gpu: dict[str, None] = {}  # this and the next: least recently used first
         self.host: dict[str, None] = {}
         self.pinned: set[str] = set()
+        self.free_slots = gpu_slots  # below 0 in the scheduler, while an engine holds a job back until it fits
+        self._wide: dict[str, int] = {}  # adapter -> its slots, where that is more than one
 
     @property
-    def free_slots(self) -> int:
-        return self.gpu_slots - len(self.running)
+    def used_slots(self) -> int:
+        return self.gpu_slots - max(0, self.free_slots)
 
-    def admits(self, adapter: str) -> bool:
-        return adapter in self.running or len(self.running) < self.gpu_slots
+    def admits(self, adapter: str, slots: int = 1) -> bool:
+        """One that is wider than all the slots together runs alone."""
+        return adapter in self.running or slots <= self.free_slots or 0 < self.free_slots == self.gpu_slots
 
     def tier(self, adapter: str) -> Tier:
         return Tier.GPU if adapter in self.gpu else Tier.HOST if adapter in self.host else Tier.DISK
 
-    def acquire(self, adapter: str) -> None:
-        self.running[adapter] = self.running.get(adapter, 0) + 1
+    def acquire(self, adapter: str, slots: int = 1) -> None:
+        sharers = self.running.get(adapter, 0)
+        self.running[adapter] = sharers + 1
+        self.warm(adapter, slots)
         self._touch(adapter, self.gpu, self.gpu_slots, ())
-        self.warm(adapter)
+        if not sharers:
+            self.free_slots -= slots
 
-    def warm(self, adapter: str) -> None:
-        if dropped := self._touch(adapter, self.host, self.host_slots, self.pinned):
+    def warm(self, adapter: str, slots: int = 1) -> None:
+        if slots > 1:
+            self._wide[adapter] = slots
+        for dropped in self._touch(adapter, self.host, self.host_slots, self.pinned):
             self.gpu.pop(dropped, None)
+            self._wide.pop(dropped, None)
 
     def release(self, adapter: str) -> None:
         self.running[adapter] -= 1
         if not self.running[adapter]:
             del self.running[adapter]
+            self.free_slots += self._wide.get(adapter, 1)
 
     def correct(self, gpu: Iterable[str], host: Iterable[str]) -> None:
         """Take the engine's own word. What we have just sent to it will be there by the time that it matters."""
         idle = [adapter for adapter in gpu if adapter not in self.running]
-        self.gpu = dict.fromkeys([*idle, *self.running][-self.gpu_slots :])
+        self.gpu = dict.fromkeys([*idle, *self.running])
         self.host = dict.fromkeys([*host, *self.running])
+        self._wide = {adapter: slots for adapter, slots in self._wide.items() if adapter in self.host}
+        self._evict(self.gpu, self.gpu_slots, ())
 
-    def _touch(self, adapter: str, cache: dict[str, None], slots: int, kept: Iterable[str]) -> str | None:
+    def _touch(self, adapter: str, cache: dict[str, None], slots: int, kept: Container[str]) -> list[str]:
         cache.pop(adapter, None)
         cache[adapter] = None
-        if len(cache) > slots:
-            for idle in cache:
-                if idle not in self.running and idle not in kept:
-                    del cache[idle]
-                    return idle
-        return None
+        return self._evict(cache, slots, kept)
+
+    def _evict(self, cache: dict[str, None], slots: int, kept: Container[str]) -> list[str]:
+        excess = len(cache) - slots + sum([width - 1 for adapter, width in self._wide.items() if adapter in cache])
+        dropped = []
+        for adapter in cache:
+            if excess <= 0:
+                break
+            if adapter not in self.running and adapter not in kept:
+                dropped.append(adapter)
+                excess -= self._wide.get(adapter, 1)
+        for adapter in dropped:
+            del cache[adapter]
+        return dropped

@@ -12,6 +12,7 @@ from router.config.schema import LatencyTargets, Policy
 from router.scheduling.cost import first_token_by_s
 from router.scheduling.learning import Experience
 from router.scheduling.lending import Lending, Moves
+from router.scheduling.lifetimes import Lifetimes
 from router.scheduling.load import Capacity, Load
 from router.scheduling.matching import Matching
 from router.scheduling.residency import Tier
@@ -34,6 +35,7 @@ class Scheduler:
         self.loads: dict[str, Load] = {}
         self.waiting = Waiting()
         self.experience = Experience()
+        self.lifetimes = Lifetimes()
         self._starts = count(1)
 
     @property
@@ -42,13 +44,16 @@ class Scheduler:
         return bool(self.waiting) or any(load.paused for load in self.loads.values())
 
     def add_worker(self, worker: str, capacity: Capacity) -> Load:
-        """The caller sets `open`, and corrects `adapters` and `adapters_seen` where the worker reports them."""
-        load = self.loads[worker] = Load(worker, capacity, self.experience.rates)
+        """The caller sets `open`, and corrects `adapters` and `lifetimes` where the worker reports them."""
+        load = self.loads[worker] = Load(worker, capacity, self.experience.rates, self.lifetimes)
+        self.lifetimes.add(load)
+        if capacity.adapter_load_s is not None:
+            self.experience.rates.start_from(capacity.adapter_load_s)
         return load
 
     def remove_worker(self, worker: str) -> None:
         """Its tickets have been released."""
-        del self.loads[worker]
+        self.lifetimes.remove(self.loads.pop(worker))
 
     def submit(self, ticket: Ticket) -> None:
         """A released ticket may come again, with its `made` tokens now part of what must be prefilled."""
@@ -74,6 +79,8 @@ class Scheduler:
         # No pause may be the reason for a missed deadline.
         ends_by_s = ticket.overdue_s + self.targets.rest_s(ticket.max_tokens)
         ticket.pausable = ticket.watched and ends_by_s < ticket.deadline_s and ticket.may_pause()
+        if ticket.rank and any(0 < load.capacity.slot_rank < ticket.rank for load in self.loads.values()):
+            ticket.pausable = False  # slots are lent and taken back one at a time, and it needs several
         ticket.urgent, ticket.awaits, ticket.review_s = False, None, -math.inf
         self.waiting.add(ticket)
 
@@ -109,6 +116,12 @@ class Scheduler:
         ticket.first_s = min(ticket.first_s, now)
         self.loads[ticket.worker].first_token(ticket, now)
 
+    def next_slice(self, ticket: Ticket, now: float) -> None:
+        """Its answer has reached `slice_end`."""
+        assert ticket.worker
+        while ticket.made >= ticket.slice_end:
+            self.loads[ticket.worker].next_slice(ticket, now)
+
     def release(self, ticket: Ticket, now: float, completed: bool) -> None:
         """End a wait or a lease. `completed` means that the answer ran to its end, so its length can be learnt from."""
         if ticket.worker is None:
@@ -131,7 +144,7 @@ class Scheduler:
         if not (ticket.adapter and loads) or any(load.adapters.tier(ticket.adapter) < Tier.DISK for load in loads):
             return None
         load = max(loads, key=lambda load: (load.adapters.free_slots > 0, load.lone_slots, -len(load.tickets)))
-        load.adapters.warm(ticket.adapter)
+        load.adapters.warm(ticket.adapter, load.slots(ticket))
         return load.worker
 
     def advice(self) -> str | None:

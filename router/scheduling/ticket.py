@@ -18,6 +18,7 @@ class Ticket:
     max_tokens: int
     sequences: int = 1  # beams, or the answers that a server makes for one request
     adapter: str = ""  # the version's key
+    rank: int = 0  # its adapter's, where known
     blocks: Sequence[int] = ()  # from `hash_blocks`
     tenant: str = ""
     priority: int = DEFAULT_PRIORITY  # 1 is first
@@ -25,6 +26,7 @@ class Ticket:
     watched: bool = True  # False where nothing is seen of the answer until it ends
     workers: frozenset[str] | None = None  # the only ones that have its adapter
     pinned: str | None = None  # the one worker that must run it, even if closed
+    slice_tokens: int = 0  # the shortest slice of the answer that the engine is asked for; 0 asks for all at once
     may_pause: Callable[[], bool] = lambda: False  # whether, if stopped now, it could go on from there
     owner: Any = None  # the caller's own
 
@@ -33,6 +35,7 @@ class Ticket:
     first_s: float = math.inf  # when the first came
     worker: str | None = None  # while it holds a lease, even if paused
     costs_s: dict[str, float] | None = None  # what the workers that could have taken it would have cost
+    slice_end: float = math.inf  # when `made` reaches this, the caller calls `next_slice`
     tier: Tier | None = None  # where its adapter was when it got its worker
     cached_tokens: int = 0  # of its prompt, that we expect its latest worker to have
 

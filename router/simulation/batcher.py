@@ -16,17 +16,22 @@ class Work:
     kv_tokens: int  # reserved from its admission to its end
     adapter: str = ""
     blocks: Sequence[int] = ()
+    slots: int = 1  # that its adapter takes
     cached_tokens: int = 0  # set at its admission
 
 
 class Batcher:
     """Admits in arrival order, but like TensorRT-LLM passes over work whose adapter has no slot."""
 
-    def __init__(self, timing: Timing, max_batch_size: int, kv_cache_tokens: int, adapters: Residency) -> None:
+    def __init__(
+        self, timing: Timing, max_batch_size: int, kv_cache_tokens: int, adapters: Residency, host_kv_cache_tokens: int
+    ) -> None:
         self._timing = timing
         self._max_batch_size = max_batch_size
         self._kv_cache_tokens = kv_cache_tokens
-        self._prefixes = PrefixCache(0 if timing.cache == "nothing" else kv_cache_tokens)
+        # Both drop what was used longest ago, so the second holds all of the first and what the host tier adds to it.
+        sizes = dict.fromkeys([kv_cache_tokens, kv_cache_tokens + host_kv_cache_tokens])
+        self._caches = [PrefixCache(tokens) for tokens in ([0] if timing.cache == "nothing" else sizes)]
         self._load_s = {Tier.GPU: 0.0, Tier.HOST: timing.host_load_s, Tier.DISK: timing.disk_load_s}
         self._waiting: dict[Work, None] = {}
         self._prefilling: dict[Work, int] = {}  # -> prompt tokens to go
@@ -61,7 +66,7 @@ class Batcher:
     def keep_answer(self, blocks: Sequence[int]) -> None:
         """Cache the prompt and the answer of work that has left."""
         if self._timing.cache == "answers":
-            self._prefixes.add(blocks)
+            self._keep(blocks)
 
     def start_step(self) -> float:
         """Return the seconds until `finish_step`."""
@@ -83,7 +88,7 @@ class Batcher:
             self.decoding[work] = self.steps
             self._context_tokens += work.prompt_tokens
             self._last_steps.setdefault(self.steps + work.answer_tokens, []).append(work)
-            self._prefixes.add(work.blocks)
+            self._keep(work.blocks)
         self.steps += 1
         self._context_tokens += len(self.decoding)
         last = [work for work in self._last_steps.pop(self.steps, ()) if work in self.decoding]
@@ -91,8 +96,13 @@ class Batcher:
             self.remove(work)
         return first, last
 
+    def _keep(self, blocks: Sequence[int]) -> None:
+        for cache in self._caches:
+            cache.add(blocks)
+
     def _admit(self) -> float:
-        load_s = 0.0
+        """Return the seconds that it takes to bring adapters and cached tokens to the GPU."""
+        load_s, wide_waits = 0.0, False
         for work in list(self._waiting):
             if (
                 len(self.decoding) + len(self._prefilling) >= self._max_batch_size
@@ -101,12 +111,15 @@ class Batcher:
             ):
                 break
             if work.adapter:
-                if not self.adapters.admits(work.adapter):
+                if wide_waits or not self.adapters.admits(work.adapter, work.slots):
+                    wide_waits |= work.slots > 1  # it would never fit if narrow adapters took each slot that freed
                     continue
                 load_s += self._load_s[self.adapters.tier(work.adapter)]
-                self.adapters.acquire(work.adapter)
+                self.adapters.acquire(work.adapter, work.slots)
             del self._waiting[work]
-            work.cached_tokens = min(self._prefixes.cached_tokens(work.blocks), work.prompt_tokens - 1)
+            cached = [cache.cached_tokens(work.blocks) for cache in self._caches]
+            load_s += self._timing.host_token_s * (cached[-1] - cached[0])
+            work.cached_tokens = min(cached[-1], work.prompt_tokens - 1)
             self._prefilling[work] = work.prompt_tokens - work.cached_tokens
             self.kv_used_tokens += work.kv_tokens
         return load_s

@@ -11,6 +11,7 @@ from router.scheduling.load import Capacity
 from router.scheduling.prefixes import BLOCK_TOKENS
 from router.scheduling.residency import Residency
 from router.scheduling.scheduler import TICK_S, Scheduler
+from router.scheduling.slices import SLICE_TOKENS
 from router.scheduling.ticket import Ticket
 from router.simulation.batcher import Batcher, Work
 from router.simulation.timing import Timing
@@ -27,7 +28,9 @@ class Host:
     policy: Policy = "cost"
     max_batch_size: int = 256
     kv_cache_tokens: int = 400_000
+    host_kv_cache_tokens: int = 0
     reserves_max_tokens: bool = True
+    sliced: bool = True  # where it reserves: our own workers ask for answers in slices, and other servers do not
     max_tokens: int = 2048  # of requests that have none recorded
     timing: Timing = field(default_factory=Timing)
     speeds: tuple[float, ...] = ()  # of the first workers, over `timing`'s
@@ -68,9 +71,19 @@ class Replay:
         self._stepping: set[int] = set()
         self._stepped_s = [0.0] * host.gpus
         batch, kv_tokens, host_slots = host.max_batch_size, host.kv_cache_tokens, 4 * host.slots
-        capacity = Capacity(batch, kv_tokens, host.reserves_max_tokens, True, host.slots, host_slots)
+        capacity = Capacity(
+            max_batch_size=batch,
+            kv_cache_tokens=kv_tokens,
+            reserves_max_tokens=host.reserves_max_tokens,
+            prefix_cache=host.timing.cache != "nothing",
+            gpu_slots=host.slots,
+            host_slots=host_slots,
+            answer_cache=host.timing.cache == "answers",
+            host_kv_cache_tokens=host.host_kv_cache_tokens,
+        )
         for worker in range(host.gpus):
-            self._batchers.append(Batcher(host.timing, batch, kv_tokens, Residency(host.slots, host_slots)))
+            adapters = Residency(host.slots, host_slots)
+            self._batchers.append(Batcher(host.timing, batch, kv_tokens, adapters, host.host_kv_cache_tokens))
             self.scheduler.add_worker(str(worker), capacity).open = True
 
     def run(self, arrivals: Iterable[Arrival], until_s: float = math.inf) -> list[Served]:
@@ -115,29 +128,33 @@ class Replay:
         ticket = Ticket(arrival.at_s, arrival.prompt_tokens, max_tokens, adapter=arrival.adapter, blocks=arrival.blocks)
         ticket.tenant, ticket.priority, ticket.owner = arrival.tenant, arrival.priority, served
         ticket.may_pause = lambda: True
+        ticket.slice_tokens = SLICE_TOKENS if self._host.sliced and self._host.reserves_max_tokens else 0
         self.scheduler.submit(ticket)
 
     def _start(self, ticket: Ticket, now: float) -> None:
         assert ticket.worker
         host, output_tokens = self._host, ticket.owner.arrival.output_tokens
-        kv_tokens = ticket.prompt_tokens + (ticket.max_tokens if host.reserves_max_tokens else output_tokens)
+        asked = int(min(ticket.max_tokens, ticket.slice_end))
+        kv_tokens = ticket.prompt_tokens + (asked if host.reserves_max_tokens else output_tokens)
         if kv_tokens > host.kv_cache_tokens:
             raise SetupError(
                 f"a request needs {kv_tokens} tokens of KV cache, and a worker has {host.kv_cache_tokens}; "
                 "raise --kv-cache-tokens"
             )
         worker = ticket.owner.worker = int(ticket.worker)
-        made = ticket.made
-        work = Work(0, ticket.prompt_tokens + made, output_tokens - made, kv_tokens, ticket.adapter, _blocks(ticket))
+        made, end = ticket.made, min(asked, output_tokens)
+        work = Work(0, ticket.prompt_tokens + made, end - made, kv_tokens, ticket.adapter, _blocks(ticket))
         self._tickets[work], self._works[ticket] = ticket, work
         self._batchers[worker].add(work)
-        self._wake(worker, now)
+        if worker not in self._stepping:
+            self._wake(worker, now)
 
     def _pause(self, ticket: Ticket) -> None:
         work = self._works.pop(ticket)
         del self._tickets[work]
         batcher = self._batchers[ticket.owner.worker]
-        self._count(ticket, work, batcher.made(work), self._stepped_s[ticket.owner.worker])
+        if made := batcher.made(work):
+            self._count(ticket, work, made, self._stepped_s[ticket.owner.worker])
         batcher.remove(work)
         batcher.keep_answer(_blocks(ticket))
 
@@ -159,10 +176,14 @@ class Replay:
         for work in last:
             ticket = tickets.pop(work)
             del self._works[ticket]
-            ticket.owner.last_s = now
             self._count(ticket, work, work.answer_tokens, now)
             batcher.keep_answer(_blocks(ticket))
-            self.scheduler.release(ticket, now, True)
+            if ticket.made < ticket.owner.arrival.output_tokens:
+                self.scheduler.next_slice(ticket, now)
+                self._start(ticket, now)
+            else:
+                ticket.owner.last_s = now
+                self.scheduler.release(ticket, now, True)
         if batcher.steps % _COUNTING_STEPS == 0:
             for work in batcher.decoding:
                 self._count(tickets[work], work, batcher.made(work), now)

@@ -12,6 +12,7 @@ class Timing(Section):
     sequence_s: float = 8.5e-6  # for each sequence that decodes
     context_token_s: float = 43e-9  # for each token in their KV cache
     prefill_token_s: float = 26e-6
+    host_token_s: float = 2.85e-6  # for each token of KV cache that comes back from host memory
     adapter_s: float = 53e-6  # for each distinct adapter in the batch
     host_load_s: float = 3.1e-3  # an adapter, from host memory to the GPU
     disk_load_s: float = 41e-3

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from router.control import ProcessState
 from router.errors import SetupError
-from router.plan import ModelPlan, WorkerPlan
+from router.plan import ModelPlan, Slots, WorkerPlan
 from router.supervisor.launch import worker_command
 from router.supervisor.tree import Tree, read_lines
 
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # In a row. A worker that has served before has shown that its settings are sound, and gets more.
 FAILED_STARTS, FAILED_STARTS_AFTER_SERVING = 3, 8
+_RANK_STEP = 8
 
 _starts = itertools.count()
 
@@ -56,6 +57,8 @@ class Member:
         self._has_served = False
         self._fault: str | None = None
         self._switched_off: dict[str, str] = {}  # what its processes have found to fail
+        self._asked_rank = 0  # the highest that the router has asked its slots to hold
+        self._rank = self._served_rank = 0  # what its next process gets, and what the last one that served had
         self._asked = asyncio.Event()  # to be replaced, or to go
 
     @property
@@ -65,13 +68,16 @@ class Member:
     def ready(self, address: str) -> None:
         if address == self.process.address and self._ready_s is None:
             self._ready_s, self._has_served = time.monotonic(), True
+            self._served_rank = self._rank
             self.process.state, self.process.error = "ready", None
             log.info("%s is ready", self.plan.id)
             self._publish()
 
-    def replace(self, fault: str | None = None) -> None:
+    def replace(self, fault: str | None = None, rank: int = 0) -> None:
         """End its process, if it has one; and start the next now, unless it is leaving or at fault."""
         self._fault = fault
+        if rank > self._asked_rank:
+            self._rank = self._asked_rank = rank
         self._asked.set()
         if self._tree:
             self._tree.stop()
@@ -106,6 +112,11 @@ class Member:
                 continue  # it has found the cause itself, so this is still its first start
             else:
                 failed_starts = 0 if self._ready_s else failed_starts + 1
+                if failed_starts >= FAILED_STARTS and self._rank > self._served_rank:
+                    log.error(
+                        "%s does not start for rank %d, so it goes back to its old slots", self.plan.id, self._rank
+                    )
+                    failed_starts, self._rank = 0, self._served_rank
                 hopeless = failed_starts >= (FAILED_STARTS_AFTER_SERVING if self._has_served else FAILED_STARTS)
                 served_s = time.monotonic() - (self._ready_s or time.monotonic())
                 await self._pause(ending, None if hopeless else backoff.after(served_s))
@@ -121,7 +132,7 @@ class Member:
         self._ready_s = self._fault = None
         self._has_served &= not process.stale
         self._launched_with, process.stale = self._launch_settings(), False
-        start = next(_starts)
+        process.rank, start = self._asked_rank, next(_starts)
         command, address = worker_command(self.model, self._amended_plan(), self._run_folder, start)
         with closing(await asyncio.start_unix_server(self._read_rank, self._run_folder / f"{start}.log")):
             self._tree = await Tree.start(command, self._run_folder, self._on_line)
@@ -141,8 +152,10 @@ class Member:
         return ending
 
     def _amended_plan(self) -> WorkerPlan:
-        spec = self.plan.spec
-        return replace(self.plan, spec=spec and replace(spec, switched_off=self._switched_off))
+        if (spec := self.plan.spec) is None:
+            return self.plan
+        slots = spec.slots and _widened(spec.slots, self._rank)
+        return replace(self.plan, spec=replace(spec, slots=slots, switched_off=self._switched_off))
 
     def _launch_settings(self) -> object:
         settings = self.model.settings
@@ -183,3 +196,14 @@ class Member:
         if re.search(r"(^error|Error|Exception): ", line):
             self._errors.append(line[:500])
         log.info("%s", line, extra={"worker": self.plan.id, "rank": rank})
+
+
+def _widened(slots: Slots, rank: int) -> Slots:
+    """Fewer and wider slots, in the same memory."""
+    rank = min(slots.max_rank, -(-rank // _RANK_STEP) * _RANK_STEP)
+    if rank <= slots.rank:
+        return slots
+    gpu, host, lifetime = (
+        count and max(1, count * slots.rank // rank) for count in (slots.gpu, slots.host, slots.lifetime or 0)
+    )
+    return replace(slots, rank=rank, gpu=gpu, host=host, lifetime=lifetime or None)

@@ -18,7 +18,7 @@ class Answer:
         self._stop_ids = sampling.stop_ids + special
         self._has_no_stops = not (sampling.stop or sampling.stop_ids)
         self._end_ids = frozenset(sampling.end_ids)
-        self._tokens: list[int] = []
+        self.tokens: list[int] = []
         if job.generated:
             self.add(Tokens(job.id, job.generated))  # their text is delivered; this restores what was held back
 
@@ -26,10 +26,10 @@ class Answer:
         ids = new.ids
         if (
             self._has_no_stops
-            and len(self._tokens) + len(ids) < self._sampling.max_tokens
+            and len(self.tokens) + len(ids) < self._sampling.max_tokens
             and self._end_ids.isdisjoint(ids)
         ):
-            self._tokens += ids  # the answer cannot end here, so one decode serves for all of them
+            self.tokens += ids  # the answer cannot end here, so one decode serves for all of them
             delta = Delta(new.id, ids, self._text.add(ids))
         else:
             delta = Delta(new.id, [], "")
@@ -48,7 +48,7 @@ class Answer:
         return delta
 
     def _add_token(self, token: int, delta: Delta) -> None:
-        sampling, tokens = self._sampling, self._tokens
+        sampling, tokens = self._sampling, self.tokens
         if token in self._end_ids and len(tokens) >= sampling.min_tokens:
             delta.finish = "stop"
             return

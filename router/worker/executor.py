@@ -3,9 +3,25 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from router.link import Link
-from router.messages import PROBE_IDS, Cancel, Command, Failure, Heartbeat, Hello, Job, Pace, Report, Step, Warm
+from router.messages import (
+    PROBE_IDS,
+    Cancel,
+    Command,
+    Failure,
+    Heartbeat,
+    Hello,
+    Job,
+    Pace,
+    Report,
+    Step,
+    Warm,
+    Weights,
+)
 from router.model.tokenizer import Tokenizer
+from router.scheduling.slices import slice_end
 from router.worker.answer import Answer
 from router.worker.engines.base import Engine, Tokens
 
@@ -14,8 +30,9 @@ HEARTBEAT_S = 0.5
 
 @dataclass(slots=True)
 class _Running:
-    request: int  # the router's number for it
+    job: Job  # as the router sent it
     answer: Answer
+    slice_end: int = 0
     begun: bool = False
     held: list[int] = field(default_factory=list)  # tokens that wait to share a message
 
@@ -31,7 +48,7 @@ class Executor:
         self._last_number = 0
         self._numbers: dict[int, int] = {}
         self._running: dict[int, _Running] = {}
-        self._adapters_seen: set[int] = set()
+        self._adapters_seen: dict[int, int] = {}  # -> its slots
         self._reported: Report | None = None
         self._hold_s = 0.0
         self._release: asyncio.TimerHandle | None = None
@@ -51,12 +68,11 @@ class Executor:
             link = await self._routers.get()
             await link.opened.wait()
             self._link, self._reported = link, self._report()
-            seen = list(self._adapters_seen)
             link.send(
                 Hello(
                     limits=self._engine.limits,
                     end_ids=self._end_ids,
-                    adapters_seen=seen,
+                    adapters_seen=self._adapters_seen,
                     report=self._reported,
                 )
             )
@@ -74,7 +90,7 @@ class Executor:
                 case Cancel(request) if request in self._numbers:
                     self._engine.cancel(self._numbers[request])
                     self._forget(self._numbers[request])
-                case Warm(adapter) if not self._engine.limits.refusal(adapter):
+                case Warm(adapter) if not self._refusal(adapter):
                     self._engine.warm(command)
                 case Pace(hold_s):
                     self._hold_s = hold_s
@@ -84,23 +100,36 @@ class Executor:
         limits, adapter, seen = self._engine.limits, job.adapter, self._adapters_seen
         if adapter is None:
             return None
-        if reason := limits.refusal(adapter):
+        if reason := self._refusal(adapter):
             return Failure(job.id, f"the adapter cannot be served: {reason}", client_fault=True)
-        if (lifetime := limits.adapter_lifetime) and adapter.id not in seen and len(seen) >= lifetime:
+        lifetime = limits.adapter_lifetime
+        if lifetime and adapter.id not in seen and sum(seen.values()) + limits.slots(adapter) > lifetime:
             return Failure(job.id, f"this worker's memory for adapters is used up (`adapters.lifetime`: {lifetime})")
         return None
 
+    def _refusal(self, adapter: Weights) -> str | None:
+        limits = self._engine.limits
+        if limits.outranked_by(adapter.rank):
+            return f"its rank is {adapter.rank}, and this engine takes {limits.max_rank} at most"
+        return limits.refusal(adapter)
+
     def _start(self, job: Job) -> None:
-        self._last_number += 1
-        request, job.id = job.id, self._last_number
-        self._numbers[request] = job.id
-        self._running[job.id] = _Running(request, Answer(job, self._tokenizer))
         if job.adapter:
-            self._adapters_seen.add(job.adapter.id)
-        self._engine.start(job)
+            self._adapters_seen[job.adapter.id] = self._engine.limits.slots(job.adapter)
+        self._start_slice(_Running(job, Answer(job, self._tokenizer)))
+
+    def _start_slice(self, running: _Running) -> None:
+        """The engine takes each slice for a job of its own, while the answer keeps the true limits."""
+        job, made = running.job, list(running.answer.tokens)
+        cached = self._engine.limits.answer_cache
+        end = slice_end(len(job.prompt), len(made), job.sampling.max_tokens, job.slice_tokens, cached)
+        sampling = replace(job.sampling, max_tokens=end, min_tokens=min(job.sampling.min_tokens, end))
+        number = self._last_number = self._last_number + 1
+        self._numbers[job.id], self._running[number], running.slice_end = number, running, end
+        self._engine.start(replace(job, id=number, sampling=sampling, generated=made))
 
     def _forget(self, number: int) -> None:
-        del self._numbers[self._running.pop(number).request]
+        del self._numbers[self._running.pop(number).job.id]
 
     async def _run_engine(self) -> None:
         while True:
@@ -111,7 +140,7 @@ class Executor:
                     continue
                 if isinstance(output, Failure):
                     self._forget(output.id)
-                    output.id = running.request
+                    output.id = running.job.id
                     step.failures.append(output)
                 elif holding and running.begun and not output.finished and output.logprobs is None:
                     running.held += output.ids
@@ -132,13 +161,18 @@ class Executor:
     def _add(self, step: Step, running: _Running, tokens: Tokens) -> None:
         if running.held:
             tokens.ids, running.held = running.held + tokens.ids, []
+        released, made = tokens.finished, len(running.answer.tokens) + len(tokens.ids)
+        if running.slice_end <= made < running.job.sampling.max_tokens:
+            tokens.finished = False  # only the slice has ended
         delta = running.answer.add(tokens)
-        delta.id, running.begun = running.request, running.begun or bool(delta.text)
+        delta.id, running.begun = running.job.id, running.begun or bool(delta.text)
         step.deltas.append(delta)
         if delta.finish:
             self._forget(tokens.id)
-            if not tokens.finished:
+            if not released:
                 self._engine.cancel(tokens.id)
+        elif released:
+            self._start_slice(self._running.pop(tokens.id))
 
     def _send_step(self, step: Step) -> None:
         if (report := self._report()) != self._reported:

@@ -198,6 +198,21 @@ async def test_an_answer_resumes_where_it_was_cut(worker, adapters):
     assert rest.text and whole.text.endswith(rest.text)
 
 
+async def test_an_answer_made_in_slices_is_the_same_answer(worker, adapters):
+    job = {"adapter": adapters[0], "max_tokens": 24}
+    whole = await worker.generate(PROMPT, **job)
+    cases = [{}, {"stop": [whole.text[10:50]]}, {"stop_ids": [whole.tokens[2:14]]}, {"generated": whole.tokens[:3]}]
+    cases += [{"end_ids": [token]} for token in whole.tokens[:9]]
+    cases += [{"end_ids": [whole.tokens[5]], "min_tokens": 11}, {"frequency_penalty": -3.0}, {"logprobs": 0}]
+    for case in cases:
+        if worker.limits.refused.keys().isdisjoint(case):
+            plain, sliced = [await worker.generate(PROMPT, slice_tokens=tokens, **job | case) for tokens in (0, 2)]
+            assert (sliced.tokens, sliced.text) == (plain.tokens, plain.text), case
+            assert (sliced.finish, sliced.stop) == (plain.finish, plain.stop), case
+            scores = [[one.logprob for one in answer.logprobs or ()] for answer in (plain, sliced)]
+            assert scores[1] == pytest.approx(scores[0], abs=0.05)
+
+
 async def test_cancelled_jobs_give_back_their_room(worker, adapters):
     jobs = [
         worker.start(PROMPT, adapter=adapters[n % 3], max_tokens=500) for n in range(3 * worker.limits.max_batch_size)

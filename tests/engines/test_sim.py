@@ -32,3 +32,12 @@ async def test_whole_blocks_stay_cached_after_a_job(tiny_model, max_tokens, cach
     assert [output.cached_tokens for output in outputs[:2]] == [0, None]
     [again] = await run(engine, PROMPT + [output.ids[0] for output in outputs], 1, 1)
     assert again.cached_tokens == cached_tokens
+
+
+@pytest.mark.parametrize(("host_tokens", "cached_tokens"), [(0, 0), (1024, 128)])
+async def test_the_host_tier_keeps_what_the_gpu_evicts(tiny_model, host_tokens, cached_tokens):
+    engine = load(tiny_model, kv_cache_tokens=256, host_kv_cache_tokens=host_tokens)
+    assert engine.limits.host_kv_cache_tokens == host_tokens
+    for first in (1, 2, 3, 1):
+        [output] = await run(engine, [first, *PROMPT], 1, 1)
+    assert output.cached_tokens == cached_tokens

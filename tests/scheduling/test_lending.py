@@ -131,3 +131,10 @@ def test_taking_turns_serves_a_rate_that_is_otherwise_too_high():
         assert max(one.pause_s for one in served) <= pause_s
         assert not any(load.sequences or load.kv_tokens or load.paused for load in replay.scheduler.loads.values())
     assert shares[0] < 0.9 and shares[2] > 0.95
+
+
+@pytest.mark.parametrize("answer_cache", [True, False])
+def test_a_long_answer_is_not_paused_where_going_on_would_prefill_it_again(answer_cache):
+    bench, lender = running_ahead(capacity={"answer_cache": answer_cache}, tokens=100_000, max_tokens=120_000)
+    send(bench, max_tokens=10, adapter="cold")
+    assert bench.moves.paused == [lender] * answer_cache

@@ -60,3 +60,25 @@ def test_capacity_is_the_edge_of_what_holds():
     host, mix = Host(1, max_batch_size=4), Mix(prompt_tokens=100, output_tokens=50)
     rate = capacity(host, mix.at, 5, 20)
     assert score(host, mix.at, rate, 20).holds and not score(host, mix.at, 1.2 * rate, 20).holds
+
+
+@pytest.mark.parametrize("cache", ["answers", "prompts", "nothing"])
+def test_slices_hold_four_times_the_rate_that_reserving_the_whole_limit_does_not(cache):
+    host, mix = Host(1, max_tokens=32_768, timing=Timing(cache=cache)), Mix(output_tokens=1500)
+    assert score(host, mix.at, 3.2, 100).holds and not score(replace(host, sliced=False), mix.at, 0.8, 100).holds
+
+
+def test_answers_that_outgrow_the_kv_cache_together_all_end():
+    host = Host(1, kv_cache_tokens=12_000, max_tokens=10_000)
+    served = Replay(host).run([Arrival(0.0, 100, 6000)] * 8)
+    assert all(one.wait_s < 1 and one.last_s < 400 for one in served)
+    assert max(one.pause_s for one in served) > 1  # they had to take turns
+
+
+def test_a_prefix_comes_back_from_the_host_tier_in_the_time_that_its_copy_takes():
+    arrivals = [Arrival(10.0 * at, 49_153, 1, blocks=range(n, n + 768)) for at, n in enumerate((0, 1000, 2000, 0))]
+    cold, warm = (
+        Replay(Host(1, kv_cache_tokens=60_000, host_kv_cache_tokens=tokens)).run(arrivals)[-1].wait_s
+        for tokens in (0, 200_000)
+    )
+    assert cold > 1 and warm == pytest.approx(0.14 + Timing().step_s, abs=0.001)

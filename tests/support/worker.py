@@ -68,9 +68,9 @@ class Connection:
     def limits(self):
         return self.hello.result().limits
 
-    def start(self, prompt, adapter=None, generated=(), **sampling):
+    def start(self, prompt, adapter=None, generated=(), slice_tokens=0, **sampling):
         job = Job(id=next(self._ids), prompt=prompt, sampling=Sampling(**sampling), adapter=adapter)
-        job.generated = list(generated)
+        job.generated, job.slice_tokens = list(generated), slice_tokens
         self._outputs[job.id] = asyncio.Queue()
         self.link.send(job)
         return job.id

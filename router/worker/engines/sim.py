@@ -56,6 +56,7 @@ class SimEngine:
             max_prompt_tokens=max_seq_len - 1,
             vocab_size=spec.shape.vocab,
             kv_cache_tokens=kv_cache_tokens,
+            host_kv_cache_tokens=spec.host_kv_cache_tokens,
             prefix_cache=timing.cache != "nothing",
             answer_cache=timing.cache == "answers",
             gpu_slots=adapters.gpu_slots,
@@ -65,7 +66,7 @@ class SimEngine:
             adapter_lifetime=slots.lifetime if slots else None,
             refused=dict.fromkeys(("guide", "logit_bias"), "the sim engine has no model to steer"),
         )
-        self._batcher = Batcher(timing, spec.max_batch_size, kv_cache_tokens, adapters)
+        self._batcher = Batcher(timing, spec.max_batch_size, kv_cache_tokens, adapters, spec.host_kv_cache_tokens)
         self._words = _printable_tokens(tokenizer)
         self._sequences: dict[int, _Sequence] = {}
         self._work_came = asyncio.Event()
@@ -77,6 +78,7 @@ class SimEngine:
         blocks = hash_blocks(tokens, (adapter, job.cache_salt))
         kv_tokens = len(job.prompt) + sampling.max_tokens
         work = Work(job.id, len(tokens), kv_tokens - len(tokens), kv_tokens, adapter, blocks)
+        work.slots = self.limits.slots(job.adapter)
         digest = hashlib.blake2b(array("I", job.prompt), digest_size=8, key=adapter.encode()).digest()
         self._sequences[job.id] = _Sequence(job, work, int.from_bytes(digest, "little"), tokens)
         self._batcher.add(work)
@@ -91,7 +93,7 @@ class SimEngine:
         adapter, adapters = str(command.adapter.id), self._batcher.adapters
         (adapters.pinned.add if command.pin else adapters.pinned.discard)(adapter)
         if self.limits.adapter_lifetime is None:  # an engine that leaks cannot load ahead either
-            adapters.warm(adapter)
+            adapters.warm(adapter, self.limits.slots(command.adapter))
             self._work_came.set()
 
     async def step(self) -> list[Tokens | Failure]:

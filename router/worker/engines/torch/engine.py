@@ -90,7 +90,7 @@ class TorchEngine:
             adapter, size = name_of(job.adapter), len(job.prompt) + job.sampling.max_tokens
             if adapter and not self.limits.gpu_slots:
                 failures.append(Failure(job.id, "this worker has no adapter slots", True))
-            elif adapter and (slot_awaited or not self._slots.residency.admits(adapter)):
+            elif job.adapter and (slot_awaited or not self._slots.admits(job.adapter)):
                 slot_awaited = True
             elif size > self._free or len(self._running) == self.limits.max_batch_size:
                 break

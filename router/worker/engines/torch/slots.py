@@ -18,19 +18,23 @@ class AdapterSlots:
         self.residency = Residency(limits.gpu_slots, limits.host_slots)
         self.in_model: set[str] = set()
         self._lora = lora
+        self._limits = limits
         self._step_thread = step_thread
         self._reader = ThreadPoolExecutor(1, "adapter-reader")
         self._reads: dict[str, Future[Updates]] = {}
         self._on_read = on_read
 
+    def admits(self, adapter: Weights) -> bool:
+        return self.residency.admits(str(adapter.id), self._limits.slots(adapter))
+
     def acquire(self, adapter: Weights) -> None:
-        self.residency.acquire(str(adapter.id))
+        self.residency.acquire(str(adapter.id), self._limits.slots(adapter))
         self._read(adapter)
 
     def warm(self, command: Warm) -> None:
         name, pinned = str(command.adapter.id), self.residency.pinned
         (pinned.add if command.pin else pinned.discard)(name)
-        self.residency.warm(name)
+        self.residency.warm(name, self._limits.slots(command.adapter))
         self._read(command.adapter)
 
     async def settle(self) -> dict[str, str]:

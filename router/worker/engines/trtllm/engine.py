@@ -23,7 +23,7 @@ class TrtllmEngine:
         self.limits = limits
         self._llm = llm
         self._setup = setup
-        self._gate = Gate(limits.gpu_slots)
+        self._gate = Gate(limits)
         self._tasks: set[asyncio.Task[None]] = set()
         self._jobs: dict[int, asyncio.Task[None]] = {}
         self._outputs: list[Tokens | Failure] = []

@@ -1,22 +1,22 @@
 """Holds back jobs that the library would accept, and then starve or die of."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from router.messages import Job
+from router.messages import Job, Limits
+from router.scheduling.residency import Residency
 
 
 class Gate:
-    """Lets in one beam width at a time, and no more adapters than there are slots, in order of arrival."""
+    """Lets in one beam width at a time, and no more adapters than the slots hold, in order of arrival."""
 
-    def __init__(self, slots: int) -> None:
-        self._slots = slots
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._waiting: dict[asyncio.Event, Job] = {}
         self._inside = 0
         self._width = 0
-        self._adapters: Counter[int] = Counter()
+        self._adapters = Residency(limits.gpu_slots, limits.host_slots)
 
     @asynccontextmanager
     async def enter(self, job: Job) -> AsyncIterator[None]:
@@ -30,7 +30,7 @@ class Gate:
             if not self._waiting.pop(turn, None):
                 self._inside -= 1
                 if job.adapter:
-                    self._adapters -= Counter([job.adapter.id])
+                    self._adapters.release(str(job.adapter.id))
             self._admit()
 
     def _admit(self) -> None:
@@ -39,10 +39,11 @@ class Gate:
             if self._inside and job.sampling.beam_width != self._width:
                 return
             if job.adapter:
-                slot_wanted |= job.adapter.id not in self._adapters and len(self._adapters) >= self._slots
+                adapter, slots = str(job.adapter.id), self._limits.slots(job.adapter)
+                slot_wanted |= not self._adapters.admits(adapter, slots)
                 if slot_wanted:
                     continue
-                self._adapters[job.adapter.id] += 1
+                self._adapters.acquire(adapter, slots)
             self._inside += 1
             self._width = job.sampling.beam_width
             del self._waiting[turn]

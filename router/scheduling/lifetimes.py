@@ -1,0 +1,65 @@
+"""Some engines never free an adapter, so a process can load only so many. Their budgets are spent as one.
+
+An adapter's first copy may go wherever it fits. A further copy only spreads the load, so it must not take the room
+that the rest of the catalogue needs: a worker would have to be replaced to get that room back.
+"""
+
+from typing import TYPE_CHECKING
+
+from router.scheduling.ticket import Ticket
+
+if TYPE_CHECKING:
+    from router.scheduling.load import Load
+
+_KEPT_SHARE = 0.2  # of each budget takes no copies, for adapters that the catalogue does not have yet
+_LOW_SHARE = 0.1
+
+
+class Lifetimes:
+    def __init__(self) -> None:
+        self.catalogue_size = 0  # the caller keeps it up to date
+        self._holders: dict[str, list[Load]] = {}  # by adapter
+        self._total = self._left = 0  # slots, on all workers
+
+    @property
+    def running_out(self) -> bool:
+        """Whether little is left, and too little for the rest of the catalogue."""
+        return self._left < min(_LOW_SHARE * self._total, self._unseen)
+
+    def is_new(self, adapter: str) -> bool:
+        return self._total > 0 and adapter not in self._holders
+
+    def add(self, load: "Load") -> None:
+        self._total += load.capacity.adapter_lifetime or 0
+        self._left += load.lifetime_left
+
+    def remove(self, load: "Load") -> None:
+        self._total -= load.capacity.adapter_lifetime or 0
+        self._left -= load.lifetime_left
+        for adapter in load.adapters_seen:
+            self._holders[adapter].remove(load)
+            if not self._holders[adapter]:
+                del self._holders[adapter]
+
+    def spend(self, load: "Load", adapter: str, slots: int) -> None:
+        if load.capacity.adapter_lifetime and adapter not in load.adapters_seen:
+            load.adapters_seen[adapter] = slots
+            load.lifetime_left -= slots
+            self._left -= slots
+            self._holders.setdefault(adapter, []).append(load)
+
+    def allows(self, load: "Load", ticket: Ticket) -> bool:
+        """Whether a worker that has not seen the ticket's adapter should take it."""
+        slots = load.slots(ticket)
+        if slots > load.lifetime_left:
+            return False
+        if ticket.urgent or not any(holder.serves(ticket) for holder in self._holders.get(ticket.adapter, ())):
+            return True
+        if self.catalogue_size <= self._total and self._left - slots < self._unseen:
+            return False
+        return load.lifetime_left - slots >= _KEPT_SHARE * (load.capacity.adapter_lifetime or 0)
+
+    @property
+    def _unseen(self) -> int:
+        """Each is taken to need one slot, as an adapter's rank is read only at its first use."""
+        return self.catalogue_size - len(self._holders)
