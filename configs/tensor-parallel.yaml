@@ -16,8 +16,7 @@ models:
     tensor_parallel: 2
     replicas: 2 # default: as many as the GPUs hold
     max_batch_size: 256
-    adapters:
+    host_kv_cache_gib: 32 # for each worker; default: from free host memory
+    adapters: # slots are sized from these adapters' ranks
       dir: adapters/ # beside this file; each folder in it is an adapter in PEFT's format
-      gpu_slots: 8 # default: sized from free memory
-      host_slots: 32
     engine_args: {allreduce_strategy: NCCL} # handed to the engine unchanged

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from router.config.schema import Config, EngineName, Model
 from router.model.shape import Shape
 from router.model.tokenizer import TokenizerSource
+from router.scheduling.residency import slots_for
 
 
 class Slots(Struct, kw_only=True):
@@ -18,6 +19,11 @@ class Slots(Struct, kw_only=True):
     max_rank: int  # the highest that is served
     modules: list[str]  # PEFT's names, such as q_proj; empty means any linear module
     lifetime: int | None = None  # in slots: the memory for all adapters ever loaded, where an engine never frees one
+
+    @property
+    def largest(self) -> int:
+        """How many slots an adapter of `max_rank` takes."""
+        return slots_for(self.max_rank, self.rank)
 
 
 class EngineSpec(Struct, kw_only=True):
@@ -32,6 +38,11 @@ class EngineSpec(Struct, kw_only=True):
     max_seq_len: int = 2048
     max_beam_width: int = 1
     kv_cache_tokens: int | None = None  # None: as many as the memory holds
+    # If set, the cache gets this share of what the engine measures as free, and `kv_cache_tokens` is an estimate.
+    kv_cache_fraction: float | None = None
+    kv_windows: list[
+        int
+    ] = []  # a pattern over the layers, where their caches differ in length; 0 is the whole sequence
     host_kv_cache_tokens: int = 0  # the tier in host memory, which keeps blocks that the GPU evicts
     gpu_memory_bytes: int | None = None  # the most that it may take on each GPU; None where it has no GPU
     tensor_parallel: int = 1
@@ -44,6 +55,15 @@ class EngineSpec(Struct, kw_only=True):
     @property
     def ranks(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def attention_parallel(self) -> int:
+        """How many ranks divide a request's heads. With attention data parallelism, each has its own requests."""
+        return 1 if self.engine_args.get("enable_attention_dp") else self.tensor_parallel
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if (self.shape.dtype if self.dtype == "auto" else self.dtype) == "float32" else 2
 
 
 class Gpu(Struct, kw_only=True):
@@ -64,12 +84,21 @@ class Gpu(Struct, kw_only=True):
 
 
 class Memory(Struct, kw_only=True):
-    """What a worker is expected to take on each of its GPUs."""
+    """What a worker is expected to take on each of its GPUs, and on the host for all its ranks."""
 
     weights_bytes: int
-    runtime_bytes: int  # the CUDA context, buffers and activations
+    runtime_bytes: int  # the CUDA context, buffers, activations and recurrent states
     adapters_bytes: int  # the slots, and the reserve for `Slots.lifetime`
     kv_cache_bytes: int
+    host_adapters_bytes: int = 0
+    host_kv_cache_bytes: int = 0
+
+
+class HostMemory(Struct, kw_only=True):
+    """Within the cgroup's limit."""
+
+    total_bytes: int = 0
+    free_bytes: int = 0  # what our own running workers hold counts as free
 
 
 class WorkerPlan(Struct, kw_only=True):
@@ -102,4 +131,5 @@ class Plan(Struct, kw_only=True):
     config: Config
     models: list[ModelPlan]
     gpus: list[Gpu] = []  # the visible ones
+    host: HostMemory = field(default_factory=HostMemory)
     notes: list[str] = []  # for the user

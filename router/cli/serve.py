@@ -47,8 +47,9 @@ def serve(**options: Any) -> None:
 
 @click.command()
 @_what_to_serve
-def check(**options: Any) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
+def check(as_json: bool, **options: Any) -> None:
     """Show the placement and the memory plan, and start nothing."""
     from router.cli import serving
 
-    serving.check(options)
+    serving.check(options, as_json)

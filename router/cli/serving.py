@@ -15,6 +15,7 @@ from typing import Any
 
 from rich.console import Console
 
+from router.cli.plan_json import plan_json
 from router.cli.plan_view import show_plan
 from router.cli.sources import read_config
 from router.cli.status_view import worker_table
@@ -32,8 +33,10 @@ log = logging.getLogger(__name__)
 _LONGEST_FOLDER_BYTES = 92  # a socket's whole path must fit in 104
 
 
-def check(options: dict[str, Any]) -> None:
-    _plan(_read(options), Console())
+def check(options: dict[str, Any], as_json: bool) -> None:
+    plan = _plan(_read(options), Console(quiet=as_json))
+    if as_json:
+        print(json.dumps(plan_json(plan), indent=2))
 
 
 def serve(options: dict[str, Any]) -> None:

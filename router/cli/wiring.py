@@ -48,7 +48,7 @@ def inference_apis(gate: Gate) -> tuple[list[web.RouteDef], list[grpc.GenericRpc
 async def open_pool(wiring: Wiring, model: ModelPlan, config: Config, run_folder: Path) -> Pool:
     settings, spec = model.settings, model.spec
     adapters = settings.adapters or Adapters()
-    store = Path(adapters.store) if adapters.store else store_folder(config.listen.grpc_port, model.name)
+    store = store_folder(config.listen.grpc_port, model.name, adapters)
     env = python_env(run_folder, settings.env)
     encoder = Encoder(spec.tokenizer, settings.python or sys.executable, env) if spec else None
     pool = Pool(model, config, Catalogue(adapters, store, spec), encoder, wiring)

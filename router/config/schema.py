@@ -105,6 +105,7 @@ class Model(Section):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     max_seq_len: Count | None = None
     max_beam_width: Count | None = None
+    host_kv_cache_gib: Annotated[float, Meta(ge=0, le=2**20)] | None = None  # for each worker; 0 is off
     engine_args: dict[str, Any] = {}
     python: Text | None = None
     mpirun: Text | None = None

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
+from router.config.schema import Adapters
+
 ADMIN_TOKEN_VARIABLE = "TRTLLM_ROUTER_ADMIN_TOKEN"
 
 
@@ -12,7 +14,9 @@ def admin_file(metrics_port: int) -> Path:
     return _root() / f"admin-{metrics_port}.json"
 
 
-def store_folder(grpc_port: int, model: str) -> Path:
+def store_folder(grpc_port: int, model: str, adapters: Adapters | None = None) -> Path:
+    if adapters and adapters.store:
+        return Path(adapters.store)
     return _root() / str(grpc_port) / "adapters" / quote(model, safe="")
 
 

@@ -2,13 +2,20 @@
 
 from collections import Counter
 
+from msgspec import Struct
+
 from router.config.schema import Model
 from router.errors import SetupError
 from router.plan import Gpu, ModelPlan, Plan, WorkerPlan
 from router.supervisor.footprint import GIB, gib
-from router.supervisor.memory import Budget
 
 USABLE_SHARE = 0.98  # of a GPU's free memory, where no budget is given
+
+
+class Budget(Struct):
+    size_bytes: int
+    origin: str  # why it is this size, and how to raise it
+    whole_bytes: int = 0  # all that is free on each of its GPUs, if no other worker shares one
 
 
 def devices(worker: WorkerPlan, gpus: list[Gpu]) -> list[Gpu]:
@@ -60,7 +67,10 @@ class Budgets:
     def share(self, settings: Model, group: list[Gpu]) -> Budget:
         if settings.gpu_memory_gib:
             return Budget(int(settings.gpu_memory_gib * GIB), "that is its `gpu_memory_gib`. Raise it")
-        return min(map(self._equal_share, group), key=lambda budget: budget.size_bytes)
+        budget = min(map(self._equal_share, group), key=lambda budget: budget.size_bytes)
+        if all(self._open[gpu.uuid] == 1 and not self._claimed[gpu.uuid] for gpu in group):
+            budget.whole_bytes = min(gpu.free_bytes for gpu in group)
+        return budget
 
     def _equal_share(self, gpu: Gpu) -> Budget:
         claimed, workers = self._claimed[gpu.uuid], self._open[gpu.uuid]

@@ -1,90 +1,115 @@
-"""How many bytes each part of a model takes on one of a worker's GPUs."""
+"""How many bytes a model's weights, its runtime and its adapters take."""
 
-from math import ceil, prod
+from math import prod
 from pathlib import Path
 
+from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 
 from router.errors import SetupError
+from router.model import lora_pool
 from router.model.shape import read_json
 from router.plan import EngineSpec, Slots
+from router.supervisor.installed import Library
 
 GIB = 2**30
 STEP_TOKENS = 8192  # TensorRT-LLM's default for the tokens in one step
 _CONTEXT_BYTES = {"trtllm": 2 * GIB, "torch": GIB}  # the CUDA context, kernels and graphs
 _NCCL_BYTES = GIB // 2
 _FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_PROBE_RANKS = 16  # the self-test's adapters come to about rank 8 in all, and count against no lifetime
 
 
 def weights_bytes(spec: EngineSpec) -> int:
-    folder = Path(spec.folder)
+    """On each GPU."""
+    folder, shape = Path(spec.folder), spec.shape
     try:
-        if spec.shape.build:
+        if shape.build:
             return max((folder / f"rank{rank}.engine").stat().st_size for rank in range(spec.ranks))
-        total = _checkpoint_bytes(folder, spec)
+        floats, quantised = _checkpoint_bytes(folder, spec)
     except (OSError, SafetensorError) as error:
         raise SetupError(f"the weights in {folder} are missing or damaged: {error}") from error
-    if not total:
+    if not (total := floats + quantised):
         raise SetupError(f"{folder} holds no weights (*.safetensors or pytorch_model*.bin)")
-    # A rank may hold the whole embedding table.
-    embedding = min(total, spec.shape.vocab * spec.shape.hidden * _value_bytes(spec))
-    return embedding + (total - embedding) // spec.ranks
+    embedding = shape.vocab * shape.hidden
+    if spec.attention_parallel == spec.tensor_parallel:
+        copied = min(total, embedding * spec.value_bytes)  # a rank may hold the whole table
+        return copied + (total - copied) // spec.ranks
+    # With attention data parallelism, the ranks divide only the routed experts.
+    copied = total
+    if shape.parameters_beside_experts:
+        parameters = shape.parameters_beside_experts + 2 * embedding
+        unquantised = min(parameters, floats // spec.value_bytes)  # experts are the first to be quantised
+        copied = min(total, unquantised * spec.value_bytes + parameters - unquantised)
+    return copied // spec.pipeline_parallel + (total - copied) // spec.ranks
 
 
-def _checkpoint_bytes(folder: Path, spec: EngineSpec) -> int:
+def _checkpoint_bytes(folder: Path, spec: EngineSpec) -> tuple[int, int]:
+    """Its floats once they are converted, and its quantised tensors, which stay as they are."""
     # Some folders hold the weights twice, in different layouts; the index names the copy that is loaded.
     shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
     files = [folder / name for name in shards] or [*folder.glob("model.safetensors")] or [*folder.glob("*.safetensors")]
     if not files:
         stored = sum(path.stat().st_size for path in folder.glob("pytorch_model*.bin"))
-        return stored * _value_bytes(spec) // _dtype_bytes(spec.shape.dtype)
-    return sum(_loaded_bytes(path, spec) for path in files)
-
-
-def _loaded_bytes(path: Path, spec: EngineSpec) -> int:
-    """The file's size once its floats are converted. Quantised tensors stay as they are."""
-    size = path.stat().st_size
-    with safe_open(path, "numpy") as file:
-        for tensor in map(file.get_slice, file.keys()):
-            if stored := _FLOAT_BYTES.get(tensor.get_dtype()):
-                loaded = min(stored, _value_bytes(spec)) if spec.dtype == "auto" else _value_bytes(spec)
-                size += (loaded - stored) * prod(tensor.get_shape())
-    return size
+        return stored * spec.value_bytes // (4 if spec.shape.dtype == "float32" else 2), 0
+    floats, quantised = 0, sum(path.stat().st_size for path in files)
+    for path in files:
+        with safe_open(path, "numpy") as file:
+            for tensor in map(file.get_slice, file.keys()):
+                if stored := _FLOAT_BYTES.get(tensor.get_dtype(), 0):
+                    values = prod(tensor.get_shape())
+                    floats += values * (min(stored, spec.value_bytes) if spec.dtype == "auto" else spec.value_bytes)
+                    quantised -= values * stored
+    return floats, quantised
 
 
 def runtime_bytes(spec: EngineSpec) -> int:
+    """On each GPU."""
     shape, build = spec.shape, spec.shape.build
     tokens: int = spec.engine_args.get("max_num_tokens") or (build and build.max_num_tokens) or STEP_TOKENS
-    layer = tokens * (4 * shape.hidden + 3 * shape.intermediate // spec.tensor_parallel) * _value_bytes(spec)
+    layer = tokens * (4 * shape.hidden + 3 * shape.intermediate // spec.attention_parallel) * spec.value_bytes
     logits = spec.max_batch_size * spec.max_beam_width * shape.vocab * 4
-    # Twice over, for the copies that are alive while the next is computed.
-    return _CONTEXT_BYTES[spec.engine] + _NCCL_BYTES * (spec.ranks > 1) + 2 * (layer + logits)
+    states = spec.max_batch_size * shape.state_values * spec.value_bytes // spec.attention_parallel
+    # Activations count twice, for the copies that are alive while the next is computed.
+    return _CONTEXT_BYTES[spec.engine] + _NCCL_BYTES * (spec.ranks > 1) + 2 * (layer + logits) + states
 
 
-def kv_token_bytes(spec: EngineSpec) -> int:
-    shape = spec.shape
-    value = 1 if (spec.engine_args.get("kv_cache_config") or {}).get("dtype") == "fp8" else _value_bytes(spec)
-    layers, heads = ceil(shape.layers / spec.pipeline_parallel), ceil(shape.kv_heads / spec.tensor_parallel)
-    return 2 * layers * heads * shape.head_dim * value
+class AdapterFootprint:
+    """What a number of slots takes."""
 
+    def __init__(self, spec: EngineSpec, slots: Slots, library: Library) -> None:
+        self._spec, self._slots, self._library = spec, slots, library
+        widths = [spec.shape.lora_width(name) for name in slots.modules or spec.shape.linears()]
+        self._rank_bytes = sum(widths) * spec.shape.layers * spec.value_bytes
+        self._padded_rank_bytes = max(widths) * len(widths) * spec.shape.layers * spec.value_bytes
 
-def adapter_bytes(spec: EngineSpec, slots: Slots, *, whole: bool) -> int:
-    """The largest adapter that fits a slot: all of it, or one rank's part."""
-    tensor, pipeline = (1, 1) if whole else (spec.tensor_parallel, spec.pipeline_parallel)
-    linears, width = spec.shape.linears(), 0
-    for name in slots.modules or linears:
-        inputs, outputs = linears.get(name, (spec.shape.hidden, 2 * spec.shape.intermediate))
-        # Ranks split one of a module's two matrices, and each keeps all of the other.
-        width += inputs // tensor + outputs if name in ("o_proj", "down_proj") else inputs + outputs // tensor
-    return width * slots.max_rank * ceil(spec.shape.layers / pipeline) * _value_bytes(spec)
+    def gpu_pool(self, count: int) -> int:
+        """On each GPU."""
+        return self._pool(replace(self._slots, gpu=count, host=count), "max_loras")
 
+    def gpu_copies(self, lifetime: int | None) -> int:
+        """Whole adapters, on the first rank's GPU."""
+        return self._loaded_ranks(lifetime) * self._rank_bytes if self._library.keeps_gpu_copies else 0
 
-def _value_bytes(spec: EngineSpec) -> int:
-    return _dtype_bytes(spec.shape.dtype if spec.dtype == "auto" else spec.dtype)
+    def host_pool(self, count: int) -> int:
+        """For each rank."""
+        return self._pool(replace(self._slots, gpu=min(count, self._slots.gpu), host=count), "max_cpu_loras")
 
+    def host(self, count: int, lifetime: int | None) -> int:
+        """For the whole worker: the pools, and the loader's copies, in which every module is padded to the widest."""
+        loaders = self._spec.ranks if self._library.mended else 1  # from 1.3, each rank reads the files itself
+        copies = self._loaded_ranks(lifetime) * self._padded_rank_bytes if self._library.keeps_host_copies else 0
+        return self._spec.ranks * self.host_pool(count) + loaders * copies
 
-def _dtype_bytes(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2
+    def _loaded_ranks(self, lifetime: int | None) -> int:
+        return (lifetime or 0) * self._slots.rank + _PROBE_RANKS
+
+    def _pool(self, slots: Slots, keyword: str) -> int:
+        if self._spec.engine != "trtllm":
+            return slots.host * slots.rank * self._rank_bytes
+        # The self-test may switch graphs off, so the plan holds either pool.
+        configs = [lora_pool.lora_config(self._spec, slots, graphs) for graphs in {False, self._library.cuda_graphs}]
+        return max(lora_pool.pool_of(self._spec, config).size_bytes(config[keyword]) for config in configs)
 
 
 def gib(size_bytes: float) -> str:

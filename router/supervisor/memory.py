@@ -1,186 +1,146 @@
-"""Divides a worker's memory budget among weights, runtime, adapter slots and KV cache, or refuses."""
+"""Divides a worker's GPU memory among weights, runtime, adapters and KV cache, or refuses."""
 
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
-
-import msgspec
-import psutil
-from msgspec import Struct, field
 from msgspec.structs import replace
 
-from router.config.schema import Adapters, Count, Model, Positive
+from router.config.schema import Model
 from router.errors import SetupError
-from router.plan import EngineSpec, Memory, Slots
+from router.model import kv_cache
+from router.plan import EngineSpec, Memory
 from router.supervisor import footprint
-from router.supervisor.footprint import gib
-from router.supervisor.specs import HOST_SLOTS_PER_GPU_SLOT
+from router.supervisor.budgets import Budget
+from router.supervisor.engine_args import read_engine_args, without_sizes
+from router.supervisor.footprint import AdapterFootprint, gib
+from router.supervisor.installed import Library
+from router.supervisor.slots import SlotSizer
 
-# Shares of the room that the weights and the runtime leave.
-SLOTS_SHARE = 0.2
-LEAKING_SLOTS_SHARE = 0.1
-LIFETIME_SHARE = 0.25
-KV_SHARE = 0.9  # of what is left after those; the rest covers errors in our estimates
-HOST_SHARE = 0.25  # of the host's RAM, for the host slots of all workers
-
-MOST_GPU_SLOTS = 64
-MOST_LIFETIME = 4096
+KV_SHARE = 0.9  # of what all else leaves, as in TensorRT-LLM; the rest covers what no estimate or trial sees
 FEWEST_KV_TOKENS = 512
 KV_BLOCK_TOKENS = 64
-
-
-class _KvCache(Struct):
-    max_tokens: Count | None = None
-    free_gpu_memory_fraction: Positive | None = None
-
-
-class _PeftCache(Struct):
-    device_cache_percent: Positive | None = None
-    host_cache_size: Count | None = None
-
-
-class _Sizes(Struct):
-    """TensorRT-LLM's own memory settings. They apply within the budget, so that they cannot break it."""
-
-    kv_cache_config: _KvCache = field(default_factory=_KvCache)
-    peft_cache_config: _PeftCache = field(default_factory=_PeftCache)
-    max_num_tokens: Count | None = None
-
-
-class Budget(Struct):
-    size_bytes: int
-    origin: str  # why it is this size, and how to raise it
 
 
 class Planner:
     """One model's memory plan. Its workers get the same slots and `max_seq_len`, and KV caches of their own size."""
 
-    def __init__(self, spec: EngineSpec, settings: Model, leaks: bool) -> None:
-        try:
-            self._sizes = msgspec.convert(settings.engine_args, _Sizes)
-        except msgspec.ValidationError as error:
-            raise SetupError(f"engine_args: {error}") from error
-        self.spec, self._settings, self._leaks = spec, settings, leaks
+    def __init__(self, spec: EngineSpec, settings: Model, library: Library) -> None:
+        self._spec, self._settings, self._library = spec, settings, library
+        self._cache = read_engine_args(settings).kv_cache_config
         self._weights, self._runtime = footprint.weights_bytes(spec), footprint.runtime_bytes(spec)
-        self._token = footprint.kv_token_bytes(spec)
 
-    def settle(self, smallest: Budget, host_workers: int) -> list[str]:
+    def settle(self, budgets: list[Budget], host_bytes: int, adapter_ranks: list[int]) -> list[str]:
         """Fixes what the workers have in common, from the one with the least memory. Returns notes."""
-        spec, settings = self.spec, self._settings
-        if spec.slots:
-            asked = settings.kv_cache_tokens or settings.max_seq_len or 0
-            room = max(0, smallest.size_bytes - self._weights - self._runtime - asked * self._token)
-            spec.slots = self._size_slots(spec.slots, room, host_workers)
-        spec.engine_args = _without_sizes(spec.engine_args)
-        tokens = self._kv_tokens(smallest, settings.max_seq_len or min(spec.max_seq_len, FEWEST_KV_TOKENS))
-        if tokens >= spec.max_seq_len:
-            return []
-        note = f"`max_seq_len` is lowered from {spec.max_seq_len:,} to {tokens:,}, all that the KV cache holds."
-        spec.max_seq_len = tokens
-        return [note]
+        spec, settings, notes = self._spec, self._settings, []
+        smallest = min(map(self._usable, budgets), key=lambda budget: budget.size_bytes)
+        spec.engine_args, spec.kv_windows = without_sizes(spec.engine_args), self._windows()
+        if sizer := spec.slots and SlotSizer(spec, spec.slots, settings, self._library, adapter_ranks):
+            asked = kv_cache.size_bytes(spec, settings.kv_cache_tokens or settings.max_seq_len or 0)
+            room = max(0, smallest.size_bytes - self._weights - self._runtime - asked)
+            spec.slots = sizer.size(room, host_bytes, len(budgets))
+        tokens = self._kv_tokens(smallest, self._fewest_tokens())
+        if tokens < spec.max_seq_len and all(map(self._is_measured, budgets)):
+            notes.append(
+                f"The KV cache is estimated to hold {tokens:,} tokens, fewer than the model's {spec.max_seq_len:,}. "
+                "Each worker lowers `max_seq_len` to what its engine measures."
+            )
+        elif tokens < spec.max_seq_len:
+            notes.append(
+                f"`max_seq_len` is lowered from {spec.max_seq_len:,} to {tokens:,}, all that the KV cache holds."
+            )
+            spec.max_seq_len = tokens
+        if sizer and spec.slots:
+            # More slots would leave the KV cache at least half its size, and one longest request.
+            spare = kv_cache.size_bytes(spec, max(0, min(tokens // 2, tokens - spec.max_seq_len)))
+            notes += sizer.notes(spec.slots, spare, len(budgets))
+        return notes
 
     def fit(self, budget: Budget) -> tuple[EngineSpec, Memory]:
-        tokens = self._kv_tokens(budget, self.spec.max_seq_len)
+        spec, measured, budget = self._spec, self._is_measured(budget), self._usable(budget)
+        tokens = self._kv_tokens(budget, self._fewest_tokens() if measured else spec.max_seq_len)
+        pool, copies = self._adapters_bytes()
         memory = Memory(
             weights_bytes=self._weights,
             runtime_bytes=self._runtime,
-            adapters_bytes=self._adapters_bytes(),
-            kv_cache_bytes=tokens * self._token,
+            adapters_bytes=pool + copies,
+            kv_cache_bytes=kv_cache.size_bytes(spec, tokens),
         )
-        return replace(self.spec, kv_cache_tokens=tokens, gpu_memory_bytes=budget.size_bytes), memory
+        if slots := spec.slots:
+            memory.host_adapters_bytes = AdapterFootprint(spec, slots, self._library).host(slots.host, slots.lifetime)
+        # The engine measures what is free with the pool in place, and before it has loaded any adapter.
+        fraction = round(self._kv_bytes(budget) / (self._room(budget) + copies), 3) if measured else None
+        spec = replace(spec, kv_cache_tokens=tokens, kv_cache_fraction=fraction, gpu_memory_bytes=budget.size_bytes)
+        return spec, memory
 
-    def _size_slots(self, slots: Slots, room: int, host_workers: int) -> Slots:
-        asked, cache = self._settings.adapters or Adapters(), self._sizes.peft_cache_config
-        part, whole = (footprint.adapter_bytes(self.spec, slots, whole=whole) for whole in (False, True))
-        in_ram = int(HOST_SHARE * host_memory_bytes() / host_workers / whole)
-        share = cache.device_cache_percent or (LEAKING_SLOTS_SHARE if self._leaks else SLOTS_SHARE)
-        limits = int(share * room / part), MOST_GPU_SLOTS, self.spec.max_batch_size, asked.host_slots or in_ram
-        gpu = asked.gpu_slots or max(1, min(*limits, asked.lifetime or MOST_GPU_SLOTS))
-        lifetime = asked.lifetime
-        if self._leaks and not lifetime:
-            lifetime = max(gpu + 1, min(int(LIFETIME_SHARE * room / whole), MOST_LIFETIME))
-        wanted = cache.host_cache_size // whole if cache.host_cache_size else HOST_SLOTS_PER_GPU_SLOT * gpu
-        host = asked.host_slots or max(gpu, min(wanted, in_ram, lifetime or wanted))
-        return replace(slots, gpu=gpu, host=host, lifetime=lifetime)
+    def _windows(self) -> list[int]:
+        """Before 1.3, a sliding layer keeps the whole sequence unless the user lists the windows."""
+        spec = self._spec
+        windows = self._cache.max_attention_window or (spec.shape.windows if self._library.mended else [])
+        several = len({min(window or spec.max_seq_len, spec.max_seq_len) for window in windows}) > 1
+        return windows if several else []
 
-    def _adapters_bytes(self) -> int:
-        if not (slots := self.spec.slots):
-            return 0
-        kept = (slots.lifetime or 0) * footprint.adapter_bytes(self.spec, slots, whole=True) if self._leaks else 0
-        return slots.gpu * footprint.adapter_bytes(self.spec, slots, whole=False) + kept
+    def _is_measured(self, budget: Budget) -> bool:
+        """TensorRT-LLM measures what is free after a trial step, which beats our estimate if the GPUs are its own."""
+        cache = self._cache
+        sized = self._settings.kv_cache_tokens or cache.max_tokens or cache.max_gpu_total_bytes
+        # The user's own fraction reaches the engine as it is, and would leave no room for adapters.
+        unsafe = cache.free_gpu_memory_fraction and self._spec.slots
+        return self._spec.engine == "trtllm" and budget.whole_bytes > 0 and not sized and not unsafe
+
+    def _usable(self, budget: Budget) -> Budget:
+        return replace(budget, size_bytes=budget.whole_bytes) if self._is_measured(budget) else budget
+
+    def _fewest_tokens(self) -> int:
+        return self._settings.max_seq_len or min(self._spec.max_seq_len, FEWEST_KV_TOKENS)
+
+    def _adapters_bytes(self) -> tuple[int, int]:
+        """The pool, and the copies that the engine never frees."""
+        if not (slots := self._spec.slots):
+            return 0, 0
+        sizes = AdapterFootprint(self._spec, slots, self._library)
+        return sizes.gpu_pool(slots.gpu), sizes.gpu_copies(slots.lifetime)
+
+    def _room(self, budget: Budget) -> int:
+        return budget.size_bytes - self._weights - self._runtime - sum(self._adapters_bytes())
+
+    def _kv_bytes(self, budget: Budget) -> float:
+        room, (pool, copies) = self._room(budget), self._adapters_bytes()
+        size = room * min(self._cache.free_gpu_memory_fraction or KV_SHARE, 1)
+        if self._spec.engine == "trtllm" and not self._spec.shape.build:
+            # After its trial step, TensorRT-LLM makes the KV cache, and then a new pool before it frees the first.
+            size = min(size, room + copies - pool)
+        return min(size, self._cache.max_gpu_total_bytes or size)
 
     def _kv_tokens(self, budget: Budget, fewest: int) -> int:
-        spec, settings, cache = self.spec, self._settings, self._sizes.kv_cache_config
+        spec, settings = self._spec, self._settings
         asked = settings.kv_cache_tokens
-        limit = asked or cache.max_tokens
+        limit = asked or self._cache.max_tokens
         if limit and settings.max_seq_len and limit < settings.max_seq_len:
             name = "kv_cache_tokens" if asked else "engine_args.kv_cache_config.max_tokens"
             raise SetupError(
                 f"`{name}` is {limit:,}, too few for one request of `max_seq_len` {settings.max_seq_len:,}"
             )
         needed = asked or min(fewest, limit or fewest)
-        room = (budget.size_bytes - self._weights - self._runtime - self._adapters_bytes()) // self._token
-        if room < needed:
+        if self._room(budget) < kv_cache.size_bytes(spec, needed) or self._kv_bytes(budget) <= 0:
             raise self._refusal(budget, needed)
         if asked:
             return asked
-        tokens = int(room * min(cache.free_gpu_memory_fraction or KV_SHARE, 1)) // KV_BLOCK_TOKENS * KV_BLOCK_TOKENS
+        tokens = kv_cache.tokens_in(spec, self._kv_bytes(budget)) // KV_BLOCK_TOKENS * KV_BLOCK_TOKENS
         if spec.engine == "torch":  # it has no use for more than a full batch
             limit = spec.max_batch_size * spec.max_seq_len
         return max(needed, min(tokens, limit or tokens))
 
     def _refusal(self, budget: Budget, tokens: int) -> SetupError:
-        settings, adapters, kv_cache = self._settings, self._adapters_bytes(), tokens * self._token
-        model = self._weights + self._runtime
-        if model + min(tokens, FEWEST_KV_TOKENS) * self._token > budget.size_bytes:
+        spec, settings, (pool, copies) = self._spec, self._settings, self._adapters_bytes()
+        model, cache = self._weights + self._runtime, kv_cache.size_bytes(spec, tokens)
+        adapters = pool + copies if self._room(budget) < cache else 2 * pool  # else the second pool is what fails
+        if model + kv_cache.size_bytes(spec, min(tokens, FEWEST_KV_TOKENS)) > budget.size_bytes:
             advice = "raise `tensor_parallel`, or use a quantised or smaller `model`"
-        elif (settings.kv_cache_tokens or settings.max_seq_len) and kv_cache > adapters:
+        elif (settings.kv_cache_tokens or settings.max_seq_len) and cache > adapters:
             advice = f"lower `{'kv_cache_tokens' if settings.kv_cache_tokens else 'max_seq_len'}`"
-        elif adapters > kv_cache:
-            advice = "lower `adapters.gpu_slots`" + ", `adapters.lifetime`" * self._leaks + " or `adapters.max_rank`"
+        elif adapters > cache:
+            advice = "lower `adapters.gpu_slots`" + ", `adapters.lifetime`" * bool(copies) + " or `adapters.max_rank`"
         else:
             advice = "lower `max_seq_len`"
         return SetupError(
-            f"a worker needs {gib(model + adapters + kv_cache)} GiB on each GPU (weights {gib(self._weights)}, "
-            f"runtime {gib(self._runtime)}, adapters {gib(adapters)}, KV cache {gib(kv_cache)} for {tokens:,} tokens) "
+            f"a worker needs {gib(model + adapters + cache)} GiB on each GPU (weights {gib(self._weights)}, "
+            f"runtime {gib(self._runtime)}, adapters {gib(adapters)}, KV cache {gib(cache)} for {tokens:,} tokens) "
             f"and has {gib(budget.size_bytes)}: {budget.origin}. Or {advice}"
         )
-
-
-def _without_sizes(engine_args: dict[str, Any]) -> dict[str, Any]:
-    """The plan has turned these into `kv_cache_tokens` and slots; passed on as well, they would override it."""
-    used = {"kv_cache_config": ("max_tokens",), "peft_cache_config": _PeftCache.__struct_fields__}
-    left = dict(engine_args)
-    for section, keys in used.items():
-        if others := {key: value for key, value in left.pop(section, {}).items() if key not in keys}:
-            left[section] = others
-    return left
-
-
-def host_memory_bytes() -> int:
-    total: int = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # no container limit, or "max"
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
-
-
-def adapter_notes(spec: EngineSpec, memory: Memory | None, folder: str | None, workers: int) -> list[str]:
-    if not (spec.slots and memory and folder):
-        return []
-    slots, notes = spec.slots, []
-    count = sum(path.is_dir() for path in Path(folder).glob("[!.]*"))
-    # More slots come out of the KV cache, which keeps at least half its size and one longest request.
-    spare = min(memory.kv_cache_bytes // 2, memory.kv_cache_bytes - spec.max_seq_len * footprint.kv_token_bytes(spec))
-    most = slots.gpu + spare // footprint.adapter_bytes(spec, slots, whole=False)
-    most = min(most, spec.max_batch_size, slots.lifetime or most, count)
-    if count >= 2 * slots.gpu * workers and most > slots.gpu:
-        notes.append(
-            f"{count} adapters compete for {slots.gpu * workers} GPU slots. There is memory for "
-            f"`adapters.gpu_slots: {most}`, taken from the KV cache; a lower `adapters.max_rank` makes slots smaller."
-        )
-    if slots.lifetime and count > slots.lifetime:
-        notes.append(
-            f"The folder holds {count} adapters, and a worker is replaced before it has loaded more than "
-            f"{slots.lifetime}. Raise `adapters.lifetime` or lower `adapters.max_rank` to make that rarer."
-        )
-    return notes

@@ -6,16 +6,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from router.config.schema import SERVER_ENGINES, Config, Model
+from router.config.schema import SERVER_ENGINES, Adapters, Config, Model
+from router.config.state import store_folder
 from router.errors import SetupError
 from router.plan import EngineSpec, Gpu, ModelPlan, Plan, WorkerPlan
+from router.supervisor.adapter_ranks import read_ranks
 from router.supervisor.budgets import Budgets, count_own_as_free, devices
 from router.supervisor.gpus import find_gpus
-from router.supervisor.installed import find_installed
-from router.supervisor.memory import Planner, adapter_notes
+from router.supervisor.host_budgets import HostBudgets, count_own_host_memory_as_free
+from router.supervisor.host_memory import find_host_memory
+from router.supervisor.installed import find_library
+from router.supervisor.memory import Planner
 from router.supervisor.placement import Demand, Group, has_nvlink, labels, place
 from router.supervisor.specs import make_spec, unloadable_lora
 
@@ -27,14 +32,16 @@ class _Draft:
     spec: EngineSpec | None  # None for a `command`
     old: ModelPlan | None  # the running model, if its workers can stay
     fresh: list[tuple[WorkerPlan, Group]]  # the workers that do not run yet
+    adapter_ranks: list[int]  # of its catalogue
 
 
 def make_plan(config: Config, running: Plan | None = None) -> Plan:
     """With `running`, workers whose settings have not changed stay exactly as they are."""
     wants_gpus = any(not model.urls and model.gpus != [] for model in config.models.values())
-    gpus = find_gpus() if wants_gpus else []
+    gpus, host = find_gpus() if wants_gpus else [], find_host_memory()
     if running:
         count_own_as_free(gpus, running)
+        count_own_host_memory_as_free(host, running)
     models, drafts = [], []
     for name, settings in config.models.items():
         old = _unchanged(running, name, settings)
@@ -42,16 +49,23 @@ def make_plan(config: Config, running: Plan | None = None) -> Plan:
             if settings.urls:
                 models.append(_plan_urls(name, settings, old))
             else:
-                drafts.append(_draft(name, settings, old, gpus))
+                drafts.append(
+                    _draft(name, settings, old, gpus, store_folder(config.listen.grpc_port, name, settings.adapters))
+                )
                 models.append(drafts[-1].plan)
     place([draft.demand for draft in drafts], gpus)
     for draft in drafts:
         _make_workers(draft)
-    budgets = Budgets(models, gpus)
+    budgets, host_budgets = Budgets(models, gpus), HostBudgets(models, host)
     for draft in drafts:
         with _about(draft.plan.name):
-            _give_specs(draft, drafts, budgets)
-    return Plan(config=config, models=models, gpus=gpus, notes=_idle_notes(models, gpus))
+            _give_specs(draft, drafts, budgets, host_budgets)
+    for draft in drafts:
+        with _about(draft.plan.name):
+            notes = [note for worker, _ in draft.fresh for note in host_budgets.give_tier(draft.plan, worker)]
+            draft.plan.notes = list(dict.fromkeys(draft.plan.notes + notes))
+    notes = _idle_notes(models, gpus) + host_budgets.notes()
+    return Plan(config=config, models=models, gpus=gpus, host=host, notes=notes)
 
 
 @contextmanager
@@ -84,21 +98,21 @@ def _plan_urls(name: str, settings: Model, old: ModelPlan | None) -> ModelPlan:
     return ModelPlan(name=name, settings=settings, engine=settings.engine, workers=workers)
 
 
-def _draft(name: str, settings: Model, old: ModelPlan | None, gpus: list[Gpu]) -> _Draft:
+def _draft(name: str, settings: Model, old: ModelPlan | None, gpus: list[Gpu], store: Path) -> _Draft:
     if "CUDA_VISIBLE_DEVICES" in settings.env:
         raise SetupError("CUDA_VISIBLE_DEVICES in `env` would put every worker on the same GPUs; use `gpus`")
     if settings.engine in SERVER_ENGINES and not settings.command:
         raise SetupError(f"`engine: {settings.engine}` needs `urls` or `command`")
-    if old:
-        spec = old.spec
-    else:
-        spec = None if settings.command else make_spec(settings, on_gpu=bool(gpus) and settings.gpus != [])
+    spec, adapter_ranks = old.spec if old else None, []
+    if not (old or settings.command):
+        adapter_ranks = read_ranks(settings.adapters or Adapters(), store)
+        spec = make_spec(settings, bool(gpus) and settings.gpus != [], adapter_ranks)
     ranks = spec.ranks if spec else (settings.tensor_parallel or 1) * (settings.pipeline_parallel or 1)
     held = [devices(worker, gpus) for worker in old.workers] if old else []
     demand = Demand(name, settings, ranks, [group for group in held if len(group) == ranks])
     engine = spec.engine if spec else settings.engine or "openai"
     plan = ModelPlan(name=name, settings=settings, engine=engine, workers=[], notes=list(old.notes) if old else [])
-    return _Draft(plan, demand, spec, old, [])
+    return _Draft(plan, demand, spec, old, [], adapter_ranks)
 
 
 def _make_workers(draft: _Draft) -> None:
@@ -120,7 +134,7 @@ def _make_workers(draft: _Draft) -> None:
         plan.workers.append(worker)
 
 
-def _give_specs(draft: _Draft, drafts: list[_Draft], budgets: Budgets) -> None:
+def _give_specs(draft: _Draft, drafts: list[_Draft], budgets: Budgets, host_budgets: HostBudgets) -> None:
     plan, spec = draft.plan, draft.spec
     notes = plan.notes + draft.demand.notes
     if spec and not spec.slots and (build := spec.shape.build) and build.max_lora_rank:
@@ -131,24 +145,22 @@ def _give_specs(draft: _Draft, drafts: list[_Draft], budgets: Budgets) -> None:
         ranks = sum(ranks for ranks, worker in own if bool(worker.gpus) == on_gpu)
         spec = replace(spec, threads=max(1, len(os.sched_getaffinity(0)) // ranks))
         if on_gpu and spec.engine != "sim":
-            notes += _fit_memory(draft, spec, budgets, len(own))
+            notes += _fit_memory(draft, spec, budgets, host_budgets)
         else:
             for worker, _ in draft.fresh:
                 worker.spec = spec
-    plan.notes = list(dict.fromkeys(notes))
+    plan.notes = notes
 
 
-def _fit_memory(draft: _Draft, spec: EngineSpec, budgets: Budgets, host_workers: int) -> list[str]:
-    plan, settings = draft.plan, draft.plan.settings
-    planner = Planner(spec, settings, leaks=spec.engine == "trtllm" and find_installed(settings).leaks_adapters)
+def _fit_memory(draft: _Draft, spec: EngineSpec, budgets: Budgets, host_budgets: HostBudgets) -> list[str]:
+    settings = draft.plan.settings
+    planner = Planner(spec, settings, find_library(spec, settings))
     shares = [budgets.share(settings, group) for _, group in draft.fresh]
-    notes = [] if draft.old else planner.settle(min(shares, key=lambda share: share.size_bytes), host_workers)
+    host_bytes = host_budgets.adapters_share(draft.fresh[0][0])
+    notes = [] if draft.old else planner.settle(shares, host_bytes, draft.adapter_ranks)
     for (worker, group), share in zip(draft.fresh, shares, strict=True):
         worker.spec, worker.memory = planner.fit(share)
         notes += _choose_allreduce(worker.spec, settings, group)
-    if not draft.old:
-        folder = settings.adapters.dir if settings.adapters else None
-        notes += adapter_notes(planner.spec, plan.workers[0].memory, folder, len(plan.workers))
     return notes
 
 

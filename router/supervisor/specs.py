@@ -1,19 +1,21 @@
 """Checks a model's settings against its engine and its files, and settles those that need no memory plan."""
 
+from functools import partial
 from pathlib import Path
 
-from router.config.schema import Adapters, EngineName, Model
+from router.config.schema import EngineName, Model
 from router.errors import SetupError
 from router.model.files import fetch
 from router.model.shape import TRTLLM_MODULES, Build, Shape, read_json, read_shape
 from router.model.tokenizer import find_tokenizer
 from router.plan import EngineSpec, Slots
-from router.supervisor.installed import Installed, find_installed, missing_packages
+from router.supervisor.engine_args import read_engine_args
+from router.supervisor.host_budgets import unplanned_tier_tokens
+from router.supervisor.installed import Installed, class_defaults, find_installed, find_library, missing_packages
+from router.supervisor.slots import asked_adapters, default_slots
 
 MAX_BATCH_SIZE = 256
 MAX_RANK = 64
-GPU_SLOTS = 8  # where no memory plan sizes them
-HOST_SLOTS_PER_GPU_SLOT = 4
 
 # Architectures whose linear modules are exactly those of `Shape.linears`.
 _LLAMA_STYLE = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "granite", "olmo2", "smollm3"}
@@ -27,7 +29,7 @@ _PLANNED_ARGS = {
 }
 
 
-def make_spec(settings: Model, on_gpu: bool) -> EngineSpec:
+def make_spec(settings: Model, on_gpu: bool, adapter_ranks: list[int]) -> EngineSpec:
     engine = settings.engine or ("trtllm" if on_gpu else "torch")
     if not settings.model:
         raise SetupError("set `model` to a hub name, a checkpoint folder or a built engine folder")
@@ -36,7 +38,8 @@ def make_spec(settings: Model, on_gpu: bool) -> EngineSpec:
     # The small files come first, so that a refusal does not wait for the weights.
     folder = fetch(settings.model, "model", weights=False, code=trust)
     tokenizer = fetch(settings.tokenizer, "tokenizer", weights=False, code=trust) if settings.tokenizer else folder
-    shape = read_shape(folder)
+    defaults = partial(class_defaults, settings)
+    shape = read_shape(folder, defaults)
     if not trust:
         _refuse_remote_code(shape, folder, tokenizer, installed)
     if build := shape.build:
@@ -56,9 +59,11 @@ def make_spec(settings: Model, on_gpu: bool) -> EngineSpec:
         engine_args=settings.engine_args,
     )
     _check_limits(spec)
-    spec.slots = _slots(spec, settings.adapters)
+    spec.slots = _slots(spec, settings, adapter_ranks)
+    spec.host_kv_cache_tokens = unplanned_tier_tokens(spec, settings)
     if engine != "sim":
         spec.folder = str(fetch(settings.model, "model", weights=True, code=trust))
+        spec.shape = read_shape(Path(spec.folder), defaults)  # a config without a dtype leaves that to the weights
     return spec
 
 
@@ -79,6 +84,11 @@ def _check_engine(engine: EngineName, settings: Model, on_gpu: bool) -> Installe
     for keyword, setting in _PLANNED_ARGS.items():
         if keyword in settings.engine_args:
             raise SetupError(f"`engine_args.{keyword}` would undo the plan; set `{setting}` on the model instead")
+    if (
+        settings.host_kv_cache_gib is not None
+        and read_engine_args(settings).kv_cache_config.host_cache_size is not None
+    ):
+        raise SetupError("`host_kv_cache_gib` and `engine_args.kv_cache_config.host_cache_size` are both set; keep one")
     return installed
 
 
@@ -124,7 +134,7 @@ def _check_build(settings: Model, shape: Shape, build: Build, engine: EngineName
 
 
 def _check_limits(spec: EngineSpec) -> None:
-    shape, parallel = spec.shape, spec.tensor_parallel
+    shape, parallel = spec.shape, spec.attention_parallel
     if spec.max_beam_width > 1 and spec.engine != "trtllm":
         raise SetupError(f"`max_beam_width` is {spec.max_beam_width}, but only the trtllm engine has beam search")
     if spec.engine == "sim":
@@ -145,34 +155,26 @@ def _check_limits(spec: EngineSpec) -> None:
         )
 
 
-def _slots(spec: EngineSpec, adapters: Adapters | None) -> Slots | None:
-    build = spec.shape.build
+def _slots(spec: EngineSpec, settings: Model, ranks: list[int]) -> Slots | None:
+    build, adapters = spec.shape.build, settings.adapters
     built_rank = build.max_lora_rank if build else None
     if spec.engine == "torch" and spec.tensor_parallel > 1:
         if adapters:
             raise SetupError("the torch engine cannot serve `adapters` with `tensor_parallel`; remove one of them")
         return None
-    if spec.engine == "trtllm" and not (adapters or built_rank):
+    if spec.engine == "trtllm" and not (adapters or built_rank or read_engine_args(settings).lora_config):
         return None
     if build and build.lora_modules and not _built_modules(build):
         if adapters:
             raise SetupError(f"`adapters` is set, but {unloadable_lora(build)}")
         return None
-    adapters = adapters or Adapters()
+    adapters = asked_adapters(settings)
     if adapters.gpu_slots and adapters.host_slots and adapters.host_slots < adapters.gpu_slots:
         raise SetupError(
             f"`adapters.host_slots` is {adapters.host_slots}; it must be at least `gpu_slots`, {adapters.gpu_slots}"
         )
-    gpu = adapters.gpu_slots or min(GPU_SLOTS, adapters.host_slots or GPU_SLOTS)
-    max_rank = adapters.max_rank or built_rank or MAX_RANK
-    return Slots(
-        gpu=gpu,
-        host=adapters.host_slots or HOST_SLOTS_PER_GPU_SLOT * gpu,
-        rank=max_rank,
-        max_rank=max_rank,
-        modules=_modules(spec, adapters.modules),
-        lifetime=adapters.lifetime,
-    )
+    max_rank, modules = adapters.max_rank or built_rank or MAX_RANK, _modules(spec, adapters.modules)
+    return default_slots(adapters, ranks, max_rank, modules, find_library(spec, settings).cuda_graphs)
 
 
 def unloadable_lora(build: Build) -> str:

@@ -76,8 +76,8 @@ async def one(engine, **fields):
         ("1.2", {}, "", 3),
         ("1.2", TORCH_SAMPLER, "seed min_p repetition_penalty presence_penalty frequency_penalty bad_ids", 3),
         ("1.2-engine", {}, "logprobs", 3),
-        ("1.3", {}, "", None),
-        ("1.3", {"guided_decoding_backend": None}, "guide", None),
+        ("1.3", {}, "", 3),
+        ("1.3", {"guided_decoding_backend": None}, "guide", 3),
     ],
 )
 async def test_limits_tell_what_would_be_ignored_and_whether_adapters_leak(load, flavour, args, refused, lifetime):
@@ -89,7 +89,7 @@ async def test_limits_tell_what_would_be_ignored_and_whether_adapters_leak(load,
 @pytest.mark.parametrize(("version", "old"), [("1.2.0rc5", True), ("1.3.0rc9", True), ("1.3.0rc29", False)])
 def test_early_candidates_of_1_3_count_as_1_2(tiny_model, tmp_path, version, old):
     setup = Setup(standin_spec("1.3", tiny_model, tmp_path, slots=slots(lifetime=3)), version)
-    assert ("sampler_type" in setup.args, setup.limits(None).adapter_lifetime == 3) == (old, old)
+    assert ("sampler_type" in setup.args) == old
 
 
 @every_flavour

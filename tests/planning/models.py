@@ -41,9 +41,20 @@ def write_tokenizer(folder, **settings):
 def write_checkpoint(folder, gib=15, stored="BF16", **changes):
     write_tokenizer(folder)
     (folder / "config.json").write_text(json.dumps(LLAMA_8B | changes))
-    values = gib * GIB // {"BF16": 2, "I32": 4}[stored]
-    header = json.dumps({"all": {"dtype": stored, "shape": [values], "data_offsets": [0, gib * GIB]}}).encode()
-    write_sparse(folder / "model.safetensors", gib * GIB, len(header).to_bytes(8, "little") + header)
+    write_weights(folder / "model.safetensors", gib * GIB, stored)
+    return str(folder)
+
+
+def write_weights(path, size, stored):
+    values = size // {"BF16": 2, "I32": 4, "F32": 4}.get(stored, 1)
+    header = json.dumps({"all": {"dtype": stored, "shape": [values], "data_offsets": [0, size]}}).encode()
+    write_sparse(path, size, len(header).to_bytes(8, "little") + header)
+
+
+def write_catalogue(folder, ranks):
+    for number, rank in enumerate(ranks):
+        (folder / str(number)).mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}/adapter_config.json").write_text(json.dumps({"r": rank}))
     return str(folder)
 
 

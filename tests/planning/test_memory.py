@@ -1,15 +1,15 @@
-import msgspec
 import pytest
 
-from router.supervisor import memory
-from tests.planning.models import ADAPTER_BYTES, KV_TOKEN_BYTES, plan, refusal, write_checkpoint
+from tests.planning.models import KV_TOKEN_BYTES, plan, refusal, write_checkpoint
 from tests.support.gpus import GIB
 
 
 @pytest.mark.parametrize("settings", [{}, {"adapters": {}}, {"engine": "torch"}, {"replicas": 24, "adapters": {}}])
 def test_the_parts_nearly_fill_the_budget_and_never_exceed_it(llama, settings):
     worker = plan(llama, **settings).workers[0]
-    assert 0.85 < sum(msgspec.structs.astuple(worker.memory)) / worker.spec.gpu_memory_bytes <= 1
+    memory = worker.memory
+    parts = memory.weights_bytes + memory.runtime_bytes + memory.adapters_bytes + memory.kv_cache_bytes
+    assert 0.85 < parts / worker.spec.gpu_memory_bytes <= 1
     assert worker.memory.kv_cache_bytes == worker.spec.kv_cache_tokens * KV_TOKEN_BYTES
 
 
@@ -54,7 +54,10 @@ def test_a_refusal_names_the_setting(llama, settings, advice):
 def test_only_the_default_max_seq_len_is_lowered_to_fit(gpus, tmp_path):
     gpus(gib=24)
     long = write_checkpoint(tmp_path, max_position_embeddings=131072)
-    model = plan(long)
+    measured = plan(long)
+    assert measured.spec.kv_cache_tokens < measured.spec.max_seq_len == 131072
+    assert "what its engine measures" in measured.notes[0]
+    model = plan(long, gpu_memory_gib=23)
     assert 8192 < model.spec.max_seq_len == model.spec.kv_cache_tokens < 131072
     assert "lowered from 131,072" in model.notes[0]
     assert "lower `max_seq_len`" in refusal(long, max_seq_len=131072)
@@ -67,31 +70,17 @@ def test_a_busier_gpu_gets_a_smaller_cache_and_the_same_limits(gpus, llama):
     assert roomy.slots == tight.slots
 
 
-def test_memory_is_kept_for_every_adapter_only_where_the_library_leaks(llama, libraries):
-    old = plan(llama, adapters={}).workers[0]
-    assert old.spec.slots.gpu < old.spec.slots.host <= old.spec.slots.lifetime
-    assert old.memory.adapters_bytes == (old.spec.slots.gpu + old.spec.slots.lifetime) * ADAPTER_BYTES
-    new = plan(llama, adapters={}, env={"PYTHONPATH": libraries["1.3.0"]}).workers[0]
-    assert new.spec.slots.lifetime is None
-    assert new.memory.adapters_bytes == new.spec.slots.gpu * ADAPTER_BYTES
-    assert new.spec.slots.gpu >= 32
-
-
-def test_default_slots_yield_to_an_explicit_cache_and_to_host_ram(llama, monkeypatch):
-    assert plan(llama, engine="torch", kv_cache_tokens=450_000).spec.slots.gpu < 8
-    monkeypatch.setattr(memory, "host_memory_bytes", lambda: 100 * GIB)
-    slots = plan(llama, engine="torch").spec.slots
-    assert slots.gpu <= slots.host
-    assert 8 * slots.host * ADAPTER_BYTES <= 25 * GIB
-
-
-def test_the_user_is_told_when_more_slots_would_help(llama, tmp_path):
-    for n in range(40):
-        (tmp_path / f"adapter-{n}").mkdir()
-    settings = {"engine": "torch", "adapters": {"dir": str(tmp_path), "gpu_slots": 2}}
-    assert (
-        "40 adapters compete for 16 GPU slots. There is memory for `adapters.gpu_slots: 40`"
-        in plan(llama, **settings).notes[0]
-    )
-    settings["adapters"]["gpu_slots"] = 40
-    assert plan(llama, **settings).notes == []
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"replicas": 16},
+        {"gpu_memory_gib": 70},
+        {"engine": "torch"},
+        {"kv_cache_tokens": 9000},
+        {"engine_args": {"kv_cache_config": {"max_gpu_total_bytes": GIB}}},
+        {"adapters": {}, "engine_args": {"kv_cache_config": {"free_gpu_memory_fraction": 0.95}}},
+    ],
+)
+def test_the_engine_measures_its_cache_only_on_gpus_of_its_own_and_with_no_size_set(llama, settings):
+    assert plan(llama).spec.kv_cache_fraction == 0.9
+    assert plan(llama, **settings).spec.kv_cache_fraction is None

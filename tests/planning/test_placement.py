@@ -47,9 +47,10 @@ def test_report_2_servers_that_we_start_do_not_share_a_gpu_unasked():
 
 def test_report_3_groups_without_nvlink_use_nccl(gpus, llama, tmp_path):
     gpus(4, nvlink=[(0, 1)])
-    assert [w.spec.engine_args for w in plan(llama, tensor_parallel=2).workers] == [{}, {"allreduce_strategy": "NCCL"}]
+    workers = plan(llama, tensor_parallel=2, host_kv_cache_gib=0).workers
+    assert [w.spec.engine_args for w in workers] == [{}, {"allreduce_strategy": "NCCL"}]
     chosen = {"allreduce_strategy": "AUTO"}
-    assert plan(llama, tensor_parallel=2, engine_args=chosen).workers[1].spec.engine_args == chosen
+    assert plan(llama, tensor_parallel=2, engine_args=chosen).workers[1].spec.engine_args.items() >= chosen.items()
     built = plan(write_engine(tmp_path, tensor_parallel=2))
     assert built.workers[1].spec.engine_args == {}
     assert "verify" in built.notes[0]
@@ -139,7 +140,7 @@ def test_sim_is_placed_but_needs_no_memory(gpus, llama):
     gpus(gib=1)
     model = plan(llama, engine="sim", tensor_parallel=4, replicas=4)
     assert groups(model) == [[0, 1, 2, 3], [4, 5, 6, 7]] * 2
-    assert (model.spec.slots.gpu, model.spec.slots.host, model.spec.gpu_memory_bytes) == (8, 32, None)
+    assert (model.spec.slots.gpu, model.spec.slots.host, model.spec.gpu_memory_bytes) == (48, 192, None)
     gpus(0)
     assert groups(plan(llama, engine="sim", gpus=[2, 5])) == [[2], [5]]
 

@@ -76,7 +76,7 @@ def test_a_filled_repository_is_carried_over_and_planned(repository, engine, tmp
     cache = {"free_gpu_memory_fraction": 0.5, "enable_block_reuse": False, "max_attention_window": [2048]}
     assert spec.engine_args == {"kv_cache_config": cache}
     assert (settings.adapters.dir, spec.slots.max_rank) == (str(tmp_path), 8)
-    assert (spec.slots.gpu, spec.slots.host) == (13, 49)  # of 6.5 MiB adapters, 5.3 MiB on each rank
+    assert (spec.slots.gpu, spec.slots.host) == (10, 46)  # an adapter's page is 6.9 MiB on each rank
 
 
 def test_unfilled_values_are_unset_in_a_file_saved_on_windows(repository, engine):
@@ -144,7 +144,7 @@ def test_the_llmapi_layout(tmp_path, llama):
     spec = model.spec
     assert groups(model) == [[0, 1], [2, 3]]
     assert (spec.max_batch_size, spec.max_seq_len, spec.slots.gpu) == (256, 1024, 3)
-    assert (spec.engine_args, lines) == ({"stream_interval": 4}, ["tensorrt_llm: lora_config.lora_dir = ['a']"])
+    assert (spec.engine_args["stream_interval"], lines) == (4, ["tensorrt_llm: lora_config.lora_dir = ['a']"])
 
 
 def test_report_4_remote_code_is_not_trusted_as_triton_trusts_it(repository, engine, tmp_path):

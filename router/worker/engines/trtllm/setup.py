@@ -101,7 +101,7 @@ class Setup:
             vocab_size=spec.shape.vocab,
             kv_cache_tokens=kv_tokens,
             prefix_cache=reusable and cache.get("enable_block_reuse", True),
-            **sizes.slot_limits(spec, args, self.cuda_graphs, leaks=self._old),
+            **sizes.slot_limits(spec, args, self.cuda_graphs),
             beam_widths=self.beam_widths,
             max_logprobs=0 if self.sampler is Sampler.CPP else 20,
             refused=self._refused(),

@@ -3,55 +3,63 @@
 from typing import Any
 
 from router.errors import SetupError
-from router.model.shape import TRTLLM_MODULES
+from router.model import kv_cache, lora_pool
 from router.plan import EngineSpec, Slots
 
 
 def memory_args(spec: EngineSpec, cuda_graphs: bool) -> dict[str, Any]:
     """Keywords for the constructor, before `engine_args` are merged in."""
-    build, args = spec.shape.build, {}
-    if spec.kv_cache_tokens:
-        # The smaller of the two wins, and a share of what is free depends on who loaded first.
-        args["kv_cache_config"] = {"max_tokens": spec.kv_cache_tokens, "free_gpu_memory_fraction": 0.99}
+    # Left unset, the host tier's size is 1.3's own choice, which no plan has counted.
+    host_tier = {"host_cache_size": spec.host_kv_cache_tokens * kv_cache.token_bytes(spec)}
+    args: dict[str, Any] = {"kv_cache_config": _kv_cache_size(spec) | host_tier}
     if slots := _slots(spec):
-        return args | {
-            "lora_config": {
-                "lora_target_modules": build.lora_modules if build else _library_modules(slots),
-                "max_lora_rank": slots.max_rank,
-                "max_loras": slots.gpu,
-                "max_cpu_loras": slots.host,
-            },
-            "peft_cache_config": {"max_adapter_size": max(64, slots.max_rank)},
-        }
+        args["lora_config"] = lora_pool.lora_config(spec, slots, cuda_graphs)
+        args["peft_cache_config"] = {"max_adapter_size": max(64, slots.max_rank)}
     return args
+
+
+def _kv_cache_size(spec: EngineSpec) -> dict[str, float]:
+    if spec.kv_cache_fraction:
+        return {"free_gpu_memory_fraction": spec.kv_cache_fraction}
+    if not (tokens := spec.kv_cache_tokens):
+        return {}
+    # With several windows, a count of tokens does not say how much memory is meant.
+    cap = {"max_gpu_total_bytes": kv_cache.size_bytes(spec, tokens)} if spec.kv_windows else {"max_tokens": tokens}
+    # The smaller of the two wins, and a share of what is free depends on who loaded first.
+    return {**cap, "free_gpu_memory_fraction": 0.99}
 
 
 def check_lora(spec: EngineSpec, args: dict[str, Any]) -> None:
     if not (slots := _slots(spec)) or not (lora := args.get("lora_config")):
         return
-    if missing := set(_library_modules(slots)) - set(lora["lora_target_modules"]):
+    if missing := set(lora_pool.library_modules(slots)) - set(lora["lora_target_modules"]):
         raise SetupError(
             f"TensorRT-LLM would skip adapters' weights for {', '.join(sorted(missing))}, which are not among "
             "its `lora_target_modules`; narrow `adapters.modules`"
         )
     build = spec.shape.build
-    most = min(lora["max_lora_rank"], (build and build.max_lora_rank) or slots.max_rank)
-    if most < slots.max_rank:
-        raise SetupError(f"TensorRT-LLM's `max_lora_rank` is {most}; lower `adapters.max_rank` to that")
+    for most in (build and build.max_lora_rank, spec.engine_args.get("lora_config", {}).get("max_lora_rank")):
+        if most and most < slots.max_rank:
+            raise SetupError(f"TensorRT-LLM's `max_lora_rank` is {most}; lower `adapters.max_rank` to that")
     if not 0 < (lora["max_loras"] or 0) <= (lora["max_cpu_loras"] or 0):
         raise SetupError("engine_args: `lora_config` needs `max_loras`, and a `max_cpu_loras` at least as large")
 
 
-def slot_limits(spec: EngineSpec, args: dict[str, Any], cuda_graphs: bool, leaks: bool) -> dict[str, Any]:
+def slot_limits(spec: EngineSpec, args: dict[str, Any], cuda_graphs: bool) -> dict[str, Any]:
     """The fields of `Limits` that describe slots, given the constructor's final keywords."""
     if not (slots := _slots(spec)) or not (lora := args.get("lora_config")):
         return {}
+    slots, pool = lora_pool.served(slots, cuda_graphs), lora_pool.pool_of(spec, lora)
+    # The user's own `lora_config` may hold less than was planned.
+    gpu = min(slots.gpu, pool.slots_in(lora["max_loras"], slots), lora["max_loras"] if cuda_graphs else slots.gpu)
+    if gpu < slots.largest:
+        raise SetupError(f"engine_args: `lora_config.max_loras` holds no adapter of rank {slots.max_rank}; raise it")
     return {
-        "gpu_slots": lora["max_loras"],
-        "host_slots": lora["max_cpu_loras"],
+        "gpu_slots": gpu,
+        "host_slots": min(slots.host, pool.slots_in(lora["max_cpu_loras"], slots)),
         "slot_rank": slots.rank,
-        "max_rank": lora["max_lora_rank"],
-        "adapter_lifetime": slots.lifetime if leaks else None,
+        "max_rank": slots.max_rank,
+        "adapter_lifetime": slots.lifetime,
     }
 
 
@@ -59,9 +67,3 @@ def _slots(spec: EngineSpec) -> Slots | None:
     """None where the library would ignore a request's adapter."""
     build = spec.shape.build
     return spec.slots if not build or build.max_lora_rank else None
-
-
-def _library_modules(slots: Slots) -> list[str]:
-    if unknown := [name for name in slots.modules if name not in TRTLLM_MODULES]:
-        raise SetupError(f"adapters.modules: TensorRT-LLM has no {unknown[0]!r}; use {', '.join(TRTLLM_MODULES)}")
-    return [TRTLLM_MODULES[name] for name in slots.modules]
