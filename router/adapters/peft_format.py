@@ -12,9 +12,10 @@ import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from router.adapters.base import FLOATS, Array, Base, place
+from router.adapters.base import FLOATS, Array, Base
 from router.adapters.folders import PEFT, Incomplete
 from router.errors import invalid, quote
+from router.model.linears import part_of, place
 
 PREFIX = "base_model.model."
 TENSOR_NAME = re.compile(r"base_model\.model\.([\w.]{1,300})\.lora_[AB]\.weight")
@@ -96,6 +97,12 @@ def check(folder: Path, base: Base) -> tuple[str, int]:
     digest.update(repr(alpha).encode())
     _write_config(folder, options.r, alpha, modules)
     return digest.hexdigest(), options.r
+
+
+def parts(folder: Path) -> tuple[str, ...]:
+    """Those of the model that a checked adapter changes."""
+    with safe_open(folder / PEFT.weights, "np") as file:
+        return tuple(sorted(set(map(part_of, file.keys()))))
 
 
 def read_pairs(folder: Path, options: Options, base: Base) -> Iterator[tuple[str, Array, Array]]:

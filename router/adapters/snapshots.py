@@ -94,9 +94,10 @@ class Snapshots:
                 digest, rank = peft_format.check(staged, self.base)
             else:
                 raise Incomplete("its weights are gone from the store")
-            key = digest[:32]
-            weights = Weights(int(digest[:16], 16) >> 1, str(self._store.snapshot(key)), rank)
-            return Version(Adapter(name, key, weights, (staged / PEFT.weights).exists()), rank, size_of(staged))
+            key, is_peft = digest[:32], (staged / PEFT.weights).exists()
+            parts = peft_format.parts(staged) if is_peft else ()
+            weights = Weights(int(digest[:16], 16) >> 1, str(self._store.snapshot(key)), rank, parts)
+            return Version(Adapter(name, key, weights, is_peft), rank, size_of(staged))
 
         staged, version = await self.stage(check)
         key = version.adapter.key

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from router.adapters import peft_format
-from router.adapters.base import FLOATS, Array, Base, Linears, place
+from router.adapters.base import FLOATS, Array, Base
 from router.adapters.folders import TRITON, Incomplete
 from router.errors import invalid
+from router.model.linears import Linears, place
 from router.model.shape import TRTLLM_MODULES
 
 # In the order of their ids.

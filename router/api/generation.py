@@ -132,7 +132,8 @@ class Generator:
         ]
 
     def check_adapters_are_on(self) -> None:
-        if not any(worker.limits and worker.limits.gpu_slots for worker in self._pool.workers.values()):
+        limits = [worker.limits for worker in self._pool.workers.values() if worker.limits]
+        if not any(each.gpu_slots or each.refused_parts for each in limits):  # those are refused with their reason
             self.refuse("adapter", f"cannot be honoured: model {self._pool.name!r} is served without adapters")
 
     def _workers_for(self, adapter: Adapter | None, caller: Caller) -> frozenset[str] | None:

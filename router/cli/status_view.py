@@ -1,7 +1,7 @@
 """The router's status, for a terminal."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich import box
@@ -46,7 +46,28 @@ def status_view(status: dict[str, Any], brief: bool = False) -> Group:
     head = plain(f"Router {status['router_pid']} is {state}, with {status['queued']} queued\n", "bold")
     errors = [plain(f"{worker['id']}: {worker['error']}", "red") for worker in status["workers"] if worker["error"]]
     advice = [plain(f"{model['name']}: {model['advice']}", "yellow") for model in status["models"] if model["advice"]]
-    return Group(head, worker_table(status["workers"], brief), *errors, *advice)
+    self_tests = () if brief else _self_tests(status["workers"])
+    return Group(head, worker_table(status["workers"], brief), *errors, *advice, *self_tests)
+
+
+def self_test_lines(result: dict[str, Any]) -> list[Text]:
+    lines = [plain(f"switched off: {feature}; {how}", "yellow") for feature, how in result["switched_off"].items()]
+    lines += [plain(f"passed: {check}") for check in result["passed"]]
+    lines.append(plain(f"reused after a cancel: {result['reused_after_cancel']}"))
+    return lines + [plain(f"an adapter's first use: {_ms(result['adapter_load_s'])}")] * bool(result["adapter_load_s"])
+
+
+def _self_tests(workers: list[dict[str, Any]]) -> Iterator[Text]:
+    """Once for a model's workers that found the same, with the times of the first."""
+    alike: dict[str, list[dict[str, Any]]] = {}
+    for worker in workers:
+        if result := worker.get("self_test"):
+            found = worker["model"], result["switched_off"], result["passed"], result["reused_after_cancel"]
+            alike.setdefault(str(found), []).append(worker)
+    for group in alike.values():
+        result = group[0]["self_test"]
+        yield plain(f"\nSelf-test of {_some([worker['id'] for worker in group])} ({result['seconds']:.1f} s)", "bold")
+        yield from (Text("  ") + line for line in self_test_lines(result))
 
 
 def request_view(requests: list[dict[str, Any]]) -> Group:

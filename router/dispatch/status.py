@@ -3,9 +3,12 @@
 import os
 from typing import Any
 
+import msgspec
+
 from router.dispatch.pool import Pool
 from router.dispatch.service import Service
 from router.dispatch.worker import Worker
+from router.messages import Limits, SelfTest
 
 
 def describe(service: Service) -> dict[str, Any]:
@@ -38,6 +41,7 @@ def _model(pool: Pool, service: Service) -> dict[str, Any]:
 
 def _worker(worker: Worker) -> dict[str, Any]:
     process, load, name = worker.process, worker.load, worker.pool.warmth.name
+    limits = worker.limits if load else None
     gpu, host = (load.adapters.gpu, load.adapters.host) if load else ({}, {})
     return {
         "id": worker.id,
@@ -58,9 +62,18 @@ def _worker(worker: Worker) -> dict[str, Any]:
         },
         "gpu_slots": load.capacity.gpu_slots if load else None,
         "host_slots": load.capacity.host_slots if load else None,
+        "slot_rank": limits.slot_rank if limits and limits.gpu_slots else None,
         "max_batch_size": load.capacity.max_batch_size if load else None,
         "kv_cache_tokens": load.capacity.kv_cache_tokens if load else None,
+        "host_kv_cache_tokens": limits.host_kv_cache_tokens if limits else None,
         "kv_used_tokens": kv_used_tokens(worker),
         "restarts": process.restarts if process else 0,
         "error": worker.error,
+        "self_test": _self_test(limits) if limits else None,
     }
+
+
+def _self_test(limits: Limits) -> dict[str, Any]:
+    reuse = "prompts and answers" if limits.answer_cache else "prompts" if limits.prefix_cache else "nothing"
+    measured = {"reused_after_cancel": reuse, "adapter_load_s": limits.adapter_load_s}
+    return dict(msgspec.to_builtins(limits.self_test or SelfTest())) | measured

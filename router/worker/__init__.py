@@ -1,1 +1,1 @@
-"""The executor process. It may run under another interpreter, so it needs only msgspec, tokenizers and its engine."""
+"""The executor process. It may run under another interpreter, so it imports few libraries: see docs/architecture.md."""

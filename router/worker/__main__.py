@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import msgspec
 
 from router.errors import SetupError
-from router.messages import Failure, Job, Sampling
 from router.model.shape import read_json
 from router.model.tokenizer import Tokenizer, load_tokenizer, named_tokens
 from router.plan import EngineSpec
-from router.worker.engines.base import Engine
+from router.worker.engines.base import TryWithout
 from router.worker.executor import Executor
 from router.worker.ranks import launched_rank, send_output_to
+from router.worker.self_test import ADAPTERS, self_test
 
 
 async def serve(spec: EngineSpec, socket_path: str) -> None:
@@ -25,23 +25,17 @@ async def serve(spec: EngineSpec, socket_path: str) -> None:
     try:
         if spec.ranks > 1 and (log_socket := Path(socket_path).with_suffix(".log")).exists():
             send_output_to(str(log_socket), launched_rank(spec.ranks))
+        if ADAPTERS in spec.switched_off:
+            spec.slots = None  # their memory is better spent on the KV cache
         tokenizer = load_tokenizer(spec.tokenizer)
         if engine := importlib.import_module(f"router.worker.engines.{spec.engine}").load(spec, tokenizer):
-            await _try_out(engine)
+            await self_test(engine, spec, Path(socket_path).parent)
             await Executor(engine, tokenizer, _end_ids(spec, tokenizer)).serve(socket_path)
+    except TryWithout as fault:
+        Path(socket_path).with_suffix(".retry").write_bytes(msgspec.json.encode(fault.switched_off))
+        _die(SetupError(fault))
     except Exception as error:
         _die(error)
-
-
-async def _try_out(engine: Engine) -> None:
-    """Ready means that it makes tokens; and no client waits for a first compile."""
-    engine.start(Job(id=0, prompt=[0], sampling=Sampling(max_tokens=2, beam_width=min(engine.limits.beam_widths))))
-    while True:
-        for output in await engine.step():
-            if isinstance(output, Failure):
-                raise SetupError(f"the engine loaded, but failed a trial request: {output.message}")
-            if output.finished:
-                return
 
 
 def _end_ids(spec: EngineSpec, tokenizer: Tokenizer) -> list[int]:

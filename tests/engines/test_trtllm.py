@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from router.errors import SetupError
-from router.messages import Failure, Guide, Job, Sampling, Warm, Weights
+from router.messages import Failure, Guide, Job, Sampling, Weights
 from router.plan import Slots
 from router.worker.engines import trtllm
 from router.worker.engines.trtllm.setup import Setup
@@ -86,10 +86,10 @@ async def test_limits_tell_what_would_be_ignored_and_whether_adapters_leak(load,
     assert all("engine_args" in reason for reason in limits.refused.values())
 
 
-@pytest.mark.parametrize(("version", "old"), [("1.2.0rc5", True), ("1.3.0rc9", True), ("1.3.0rc29", False)])
+@pytest.mark.parametrize(("version", "old"), [("1.2.1", True), ("1.3.0rc11", True), ("1.3.0rc26", False)])
 def test_early_candidates_of_1_3_count_as_1_2(tiny_model, tmp_path, version, old):
     setup = Setup(standin_spec("1.3", tiny_model, tmp_path, slots=slots(lifetime=3)), version)
-    assert ("sampler_type" in setup.args) == old
+    assert ("sampler_type" in setup.args, setup.args.get("cuda_graph_config", "on") is None) == (old, old)
 
 
 @every_flavour
@@ -146,20 +146,41 @@ async def test_aborted_jobs_keep_their_slot_until_the_library_lets_go(load, adap
     assert len(await one(engine, adapter=adapters[1])) == 12
 
 
-async def test_the_lifetime_budget_is_spent_only_by_jobs_and_never_passed(load, adapters):
-    engine = load(standin={"lifetime": 2}, slots=slots(lifetime=2))
-    engine.warm(Warm(adapters[3], pin=True))
-    ended = await run(engine, *(job(n, adapter=adapters[n % 3]) for n in range(4)))
-    assert "2 distinct adapters" in ended[2].message
-    assert not ended[2].client_fault
-    assert ended[0] == ended[3] != ended[1]
-
-
 @pytest.mark.parametrize(("flavour", "changes"), [("1.2", {"slots": None}), ("1.2-engine", {"build": {"lora": False}})])
-async def test_without_lora_an_adapter_is_not_answered_by_the_base_model(load, adapters, flavour, changes):
-    engine = load(flavour, **changes)
-    assert engine.limits.gpu_slots == 0
-    assert "without LoRA" in (await one(engine, adapter=adapters[0])).message
+async def test_without_lora_an_adapter_is_refused(load, adapters, flavour, changes):
+    assert "without adapters" in load(flavour, **changes).limits.refusal(adapters[0])
+
+
+@pytest.mark.parametrize("flavour", ["1.2", "1.3"])
+async def test_a_bad_word_of_several_tokens_changes_only_its_last_token(load, flavour):
+    engine = load(flavour)
+    plain = await one(engine)
+    banned = await one(engine, bad_ids=[plain[2:5]])
+    assert banned[:4] == plain[:4] and banned[4] != plain[4] and len(banned) == 12
+    assert banned[5:] == await one(engine, prompt=PROMPT + banned[:5], max_tokens=7)
+    last = await one(engine, bad_ids=[plain[-2:]])
+    assert last[:-1] == plain[:-1] and last[-1] != plain[-1]
+    assert (await one(engine, bad_ids=[[PROMPT[-1], plain[0]]]))[0] != plain[0]
+
+
+async def test_a_guide_gets_bad_words_as_text_or_refuses_them(load):
+    engine = load()
+    encode, guide = engine._llm.tokenizer.encode, Guide("regex", "[0-9]{3}")
+    plain = await one(engine, guide=guide)
+    assert (await one(engine, guide=guide, bad_ids=[plain[:2]]))[:2] != plain[:2]
+    failure = await one(
+        engine, guide=guide, bad_ids=[[encode(letter, add_special_tokens=False)[0] for letter in "the"]]
+    )
+    assert failure.client_fault and "tokenised as text is" in failure.message
+
+
+@pytest.mark.parametrize(
+    ("max_seq_len", "args", "refused"),
+    [(131072, {}, True), (131072, {"sampler_type": "TRTLLMSampler"}, False), (8192, {}, False)],
+)
+def test_log_probabilities_that_would_slow_every_step_are_refused(tiny_model, tmp_path, max_seq_len, args, refused):
+    spec = standin_spec("1.2", tiny_model, tmp_path, max_batch_size=256, max_seq_len=max_seq_len, engine_args=args)
+    assert ("128 MiB" in Setup(spec, "1.2.1").limits(None).refused.get("logprobs", "")) == refused
 
 
 async def test_a_built_engine_runs_one_beam_width_at_a_time(load):
@@ -241,6 +262,8 @@ async def test_engine_args_win_and_nested_ones_merge(load):
     ("flavour", "changes", "words"),
     [
         ("1.1.0", {}, "too old"),
+        ("1.2.0", {}, "wrong answers after a request is cancelled"),
+        ("1.3.0rc10", {}, "wrong answers after a request is cancelled"),
         ("1.2-engine", {"standin": {"version": "1.3.0"}}, "set `model` to the checkpoint"),
         ("1.2", {"engine_args": {"max_bach_size": 1}}, "max_bach_size; check `engine_args`"),
         ("1.2", {"engine_args": {"kv_cache_config": {"size": 1}}}, "'size'"),

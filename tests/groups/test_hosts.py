@@ -119,8 +119,8 @@ def test_workers_are_replaced_one_at_a_time_before_their_adapter_budget_runs_out
     names = [write_adapter(tmp_path / f"a{n}", tiny_model, n).name for n in range(24)]
     settings = {"replicas": 2, "adapters": {"dir": str(tmp_path), "gpu_slots": 2, "lifetime": 6}}
     model = sim(tiny_model, **settings)
-    if engine == "trtllm":  # it dies at a seventh adapter
-        model = standin_model(tiny_model, standin={"lifetime": 6}, **settings)
+    if engine == "trtllm":  # it dies at a seventh adapter, beside the two of the self-test
+        model = standin_model(tiny_model, standin={"lifetime": 6 + 2}, **settings)
     with serving({"m": model}, gpu_environment(host(2))) as router, ThreadPoolExecutor(5) as threads:
         done = threading.Event()
 

@@ -21,6 +21,7 @@ def router(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("verify")
     for number in range(10):
         write_adapter(folder / "adapters" / f"a{number}", tiny_model, number)
+    write_adapter(folder / "blank" / "zeros", tiny_model, 0, strength=0)
     lora = {"adapters": {"dir": str(folder / "adapters")}, "replicas": 1}
     built = {"tokenizer": str(tiny_model), **lora}
     bug, ties = {"bad_allreduce": 200, "rounding": 0.2}, {"rounding": 0.2}
@@ -35,7 +36,7 @@ def router(tiny_model, tmp_path_factory):
         "ties-1.2": standin_model(tiny_model, standin=ties, **lora),
         "ties-1.3": standin_model(tiny_model, "1.3", ties, **lora),
         "ties-built": standin_model(write_engine(folder / "one", tiny_model), standin=ties, **built),
-        "deaf": standin_model(tiny_model, standin={"ignore_adapters": 1}, **lora),
+        "blank": standin_model(tiny_model, replicas=1, adapters={"dir": str(folder / "blank")}),
         "sim": sim(tiny_model, gpus=[], adapters=lora["adapters"]),
         "other": {"engine": "openai", "urls": [f"http://127.0.0.1:{free_port()}"]},
     }
@@ -73,7 +74,7 @@ def test_a_worker_that_is_wrong_even_alone_differs_from_the_others(router):
 
 
 def test_an_adapter_that_changes_nothing_is_flagged(router):
-    status, result = verify(router, "deaf", "--adapter", "a3")
+    status, result = verify(router, "blank", "--adapter", "zeros")
     assert status == 3 and [each["kind"] for each in result["findings"]] == ["ignored_adapter"]
 
 

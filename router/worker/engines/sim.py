@@ -10,13 +10,14 @@ import msgspec
 
 from router.errors import SetupError
 from router.messages import Failure, Job, Limits, Report, Warm
+from router.model.linears import Linears
 from router.model.tokenizer import Tokenizer
 from router.plan import EngineSpec
 from router.scheduling.prefixes import hash_blocks
 from router.scheduling.residency import Residency
 from router.simulation.batcher import Batcher, Work
 from router.simulation.timing import Timing
-from router.worker.engines.base import Tokens
+from router.worker.engines.base import Fault, Tokens
 from router.worker.engines.sim_group import SimGroup
 
 KV_CACHE_TOKENS = 400_000  # what an 8B model leaves of an H100
@@ -71,6 +72,13 @@ class SimEngine:
         self._sequences: dict[int, _Sequence] = {}
         self._work_came = asyncio.Event()
         self._due = 0.0
+
+    def linears(self) -> Linears:
+        """It reads no adapter's weights, so the smallest will do."""
+        return {"model.layers.0.self_attn.o_proj": (1, 1), "model.layers.0.mlp.down_proj": (1, 1)}
+
+    def known_cause(self, fault: Fault) -> str | None:
+        return None
 
     def start(self, job: Job) -> None:
         adapter = str(job.adapter.id) if job.adapter else ""

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from router.messages import Failure, Job, Limits, Report, Warm
-from router.worker.engines.base import Tokens
+from router.model.linears import Linears
+from router.worker.engines.base import Fault, Tokens
 from router.worker.engines.torch.attention import Cells, Piece
 from router.worker.engines.torch.group import Group
 from router.worker.engines.torch.model import Model
@@ -44,6 +45,12 @@ class TorchEngine:
         self._cells = np.arange(model.cache.size)  # a stack, of which the first `_free` are unused
         self._free = model.cache.size
         self._step_tokens: int | None = None  # a limit, from running out of memory until the engine is next idle
+
+    def linears(self) -> Linears:
+        return self._model.lora.linears()
+
+    def known_cause(self, fault: Fault) -> str | None:
+        return None
 
     def start(self, job: Job) -> None:
         self._waiting[job.id] = job

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from router.model.linears import Linears
 from router.model.shape import read_json
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.(lora_[AB])\.weight")
@@ -41,6 +42,9 @@ class Lora:
         self._loaded: dict[str, Updates] = {}
         self._runs: list[tuple[Updates, slice]] = []
         self._rows = 0
+
+    def linears(self) -> Linears:
+        return {path: _sizes(module) for path, module in self._modules.items()}
 
     def read(self, folder: str) -> Updates:
         """Into host memory. Safe beside a running step."""
@@ -88,12 +92,14 @@ class Lora:
             pattern = config.get(pattern_name) or {}
             return pattern.get(get_pattern_key(list(pattern), path), config[name])
 
-        module, rank = self._modules[path], setting("r", "rank_pattern")
-        inputs, outputs = (
-            module.weight.shape if isinstance(module, Conv1D) else (module.in_features, module.out_features)
-        )
+        rank, (inputs, outputs) = setting("r", "rank_pattern"), _sizes(self._modules[path])
         for half, shape in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank))):
             if half not in tensors or tensors[half].shape != shape:
                 raise ValueError(f"{path} needs a {half} of shape {list(shape)}")
         scale = setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if config.get("use_rslora") else rank)
         return _Update(tensors["lora_A"].T, tensors["lora_B"].T, scale)
+
+
+def _sizes(module: Any) -> tuple[int, int]:
+    """Its inputs and outputs."""
+    return (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from router.errors import SetupError
 from router.model.tokenizer import Tokenizer
 from router.plan import EngineSpec
 from router.worker.engines.trtllm import library
@@ -16,6 +17,11 @@ def load(spec: EngineSpec, tokenizer: Tokenizer) -> TrtllmEngine | None:
     with ThreadPoolExecutor(1) as thread:
         if rank > 0:
             return thread.submit(library.follow_rank_0).result()
-        llm = thread.submit(library.construct, setup).result()
+        try:
+            llm = thread.submit(library.construct, setup).result()
+        except SetupError as error:
+            if retry := setup.blame(error):
+                raise retry from error
+            raise
         kv_cache_tokens = thread.submit(library.measure_kv_cache, llm, setup).result()
     return TrtllmEngine(llm, setup, setup.limits(kv_cache_tokens))

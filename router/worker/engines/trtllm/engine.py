@@ -5,12 +5,16 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from router.messages import Failure, Job, Limits, Report, Warm
-from router.worker.engines.base import Tokens
+from router.model.linears import Linears, read_linears
+from router.worker.engines.base import Fault, Tokens
 from router.worker.engines.trtllm import params
+from router.worker.engines.trtllm.bad_words import BadWords, as_text
 from router.worker.engines.trtllm.gate import Gate
 from router.worker.engines.trtllm.library import kv_tokens
-from router.worker.engines.trtllm.setup import Setup
+from router.worker.engines.trtllm.setup import CUDA_GRAPHS, PREFIX_CACHE, Setup
 
 STATS_EVERY_S = 0.5
 REVIVAL_S = 5.0  # silence for this long after an error means that the library's loop has ended
@@ -30,9 +34,16 @@ class TrtllmEngine:
         self._news = asyncio.Event()
         self._responses = 0
         self._fatal: BaseException | None = None
-        self._adapters_seen: set[int] = set()
         self._kv_used_tokens: int | None = None
         self._spawn(self._read_stats())
+
+    def linears(self) -> Linears:
+        return read_linears(self._setup.spec)
+
+    def known_cause(self, fault: Fault) -> str | None:
+        if fault == "cancelled prefill":
+            return PREFIX_CACHE
+        return CUDA_GRAPHS if self._setup.cuda_graphs else None
 
     def start(self, job: Job) -> None:
         if reason := params.conflict(job.sampling, self._setup):
@@ -84,11 +95,13 @@ class TrtllmEngine:
         checkable = self._setup.args["guided_decoding_backend"] == "xgrammar"
         if guide and checkable and (fault := await asyncio.to_thread(params.guide_fault, guide)):
             return self._emit(Failure(job.id, fault, client_fault=True))
-        if job.adapter and (reason := self._claim_memory(job.adapter.id)):
-            return self._emit(Failure(job.id, reason))
+        try:
+            bad_texts = as_text(job, self._llm.tokenizer)
+        except ValueError as error:
+            return self._emit(Failure(job.id, str(error), client_fault=True))
         try:
             async with self._gate.enter(job):
-                await self._generate(job)
+                await self._generate(job, bad_texts)
         except (RequestError, ValueError) as error:  # anything else is the end of the library
             if job.id == params.TRIAL_ID:
                 raise
@@ -98,45 +111,59 @@ class TrtllmEngine:
             self._emit(Failure(job.id, f"TensorRT-LLM: {error}", retry=in_library))
         return None
 
-    def _claim_memory(self, adapter: int) -> str | None:
-        if not self.limits.gpu_slots:
-            return "this worker runs without LoRA"
-        if (lifetime := self.limits.adapter_lifetime) and adapter not in self._adapters_seen:
-            if len(self._adapters_seen) >= lifetime:
-                return f"this worker has memory for {lifetime} distinct adapters, and has loaded that many"
-            self._adapters_seen.add(adapter)
-        return None
+    async def _generate(self, job: Job, bad_texts: list[str] | None) -> None:
+        """One request to the library, unless a bad word cuts it short."""
+        bad_words, banned = BadWords(job), list[int]()
+        while (made := await self._request(job, bad_words, banned, bad_texts)) is not None:
+            job, banned = replace(job, generated=job.generated + made), bad_words.banned()
 
-    async def _generate(self, job: Job) -> None:
+    async def _request(
+        self, job: Job, bad_words: BadWords, banned: list[int], bad_texts: list[str] | None
+    ) -> list[int] | None:
+        """Returns the tokens that it made, if the answer is to go on from them."""
         from tensorrt_llm.llmapi import LoRARequest
 
-        adapter, plain = job.adapter, job.sampling.beam_width == 1
+        adapter, plain, made = job.adapter, job.sampling.beam_width == 1, list[int]()
         guide_end_id = self._llm.tokenizer.eos_token_id if job.sampling.guide else None
         result = self._llm.generate_async(
             job.prompt + job.generated,
-            sampling_params=params.sampling_params(job, self._setup, guide_end_id),
+            sampling_params=params.sampling_params(job, self._setup, guide_end_id, banned, bad_texts),
             lora_request=LoRARequest(str(adapter.id), adapter.id, adapter.folder) if adapter else None,
             streaming=True,
             cache_salt=job.cache_salt or None,
         )
-        made = 0
         try:
             async for _ in result:
                 self._responses += 1
-                output = result.outputs[0]
-                start, made = made, len(output.token_ids)
-                short = plain and len(job.generated) + made < job.sampling.max_tokens
-                if output.finish_reason in ("cancelled", "timeout") or (output.finish_reason == "length" and short):
-                    self._emit(Failure(job.id, f"TensorRT-LLM cut the answer short ({output.finish_reason})"))
-                elif plain or result.finished:
-                    self._emit(params.new_tokens(job, result, start, guide_end_id))
-                else:
+                if not (plain or result.finished):
                     self._news.set()  # beams are replaced at every step, so until the last there is only progress
+                    continue
+                output = result.outputs[0]
+                left = job.sampling.max_tokens - len(job.generated) - len(output.token_ids)
+                short = plain and left > 0 and output.finish_reason == "length"
+                if output.finish_reason in ("cancelled", "timeout") or (short and not banned):
+                    self._emit(Failure(job.id, f"TensorRT-LLM cut the answer short ({output.finish_reason})"))
+                    break
+                tokens = params.new_tokens(job, result, len(made), guide_end_id)
+                tokens.cached_tokens = None if made else params.cached_tokens(result, self._setup)
+                dropped = tokens.ids[(kept := bad_words.accept(tokens.ids)) :]
+                del tokens.ids[kept:]
+                tokens.finished &= not (dropped or short)
+                made += tokens.ids
+                self._emit(tokens)
+                if dropped or short:
+                    await self._abort(result)
+                    return made
         except asyncio.CancelledError:
+            await self._abort(result)
+            raise
+        return None
+
+    async def _abort(self, result: Any) -> None:
+        if not result.finished:
             result.abort()
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(result.aresult(), BUILT_ABORT_S if self._setup.built else TORCH_ABORT_S)
-            raise
 
     def _check_alive(self, error: Exception) -> "asyncio.Task[None]":
         """An error in a forward pass looks like a request's own, but can leave a loop that answers nothing."""

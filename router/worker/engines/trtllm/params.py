@@ -2,6 +2,7 @@
 
 import importlib
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 from router.messages import Guide, Job, Sampling
@@ -55,29 +56,38 @@ def guide_fault(guide: Guide) -> str | None:
     return None
 
 
-def sampling_params(job: Job, setup: Setup, guide_end_id: int | None) -> Any:
-    """`guide_end_id` is the tokenizer's end token, for a job with a guide: a complete grammar allows no other."""
+def sampling_params(
+    job: Job, setup: Setup, guide_end_id: int | None, banned: Sequence[int] = (), bad_texts: list[str] | None = None
+) -> Any:
+    """`guide_end_id` is the tokenizer's end token, for a job with a guide: a complete grammar allows no other.
+
+    Tokens are `banned` as the next one only, so only that one is asked for.
+    """
     from tensorrt_llm import SamplingParams
 
     sampling, done = job.sampling, len(job.generated)
     ends = list(dict.fromkeys([guide_end_id, *sampling.end_ids] if guide_end_id is not None else sampling.end_ids))
-    min_tokens = max(0, sampling.min_tokens - done)
-    params = SamplingParams(
-        max_tokens=sampling.max_tokens - done,
+    max_tokens = 1 if banned else sampling.max_tokens - done
+    min_tokens = min(max_tokens, max(0, sampling.min_tokens - done))
+    # Without `end_id` the library adds the model's own end tokens, but only then does it read `bad`.
+    end_id = None if bad_texts else ends[0] if ends else 0
+    return SamplingParams(
+        max_tokens=max_tokens,
         min_tokens=min_tokens if min_tokens and ends else None,
-        end_id=ends[0] if ends else 0,  # left out, the model's own end tokens would be added
+        end_id=end_id,
         ignore_eos=not ends,
-        stop_token_ids=None if min_tokens else ends[1:],  # these do not wait for min_tokens; the worker does
+        # These do not wait for min_tokens; the worker does.
+        stop_token_ids=None if min_tokens else [token for token in ends if token != end_id],
         include_stop_str_in_output=True,
+        bad=bad_texts,
+        bad_token_ids=[*banned, *(ids[0] for ids in sampling.bad_ids if len(ids) == 1)] or None,
         detokenize=False,
         logprobs=None if sampling.logprobs is None else max(1, sampling.logprobs),  # on 1.2, 0 is off
         guided_decoding=_guided(sampling.guide) if sampling.guide else None,
+        return_perf_metrics=setup.built,  # there, nothing else tells what was cached
         **_choice(sampling, setup),
         **_steering(job, setup),
     )
-    if sampling.bad_ids:  # token sequences have no public field, and this one is read only if `bad` is set
-        params.bad, params._bad_word_ids = [], sampling.bad_ids
-    return params
 
 
 def _choice(sampling: Sampling, setup: Setup) -> dict[str, Any]:
@@ -126,6 +136,13 @@ def _greedy(sampling: Sampling) -> bool:
 
 def _top_k(sampling: Sampling, setup: Setup) -> int:
     return sampling.top_k if sampling.top_k < setup.spec.shape.vocab else 0
+
+
+def cached_tokens(result: Any, setup: Setup) -> int:
+    if not setup.built:
+        return int(result.cached_tokens)
+    metrics = result.outputs[0].request_perf_metrics
+    return int(metrics.kv_cache_metrics.num_reused_blocks * setup.built_block_tokens) if metrics else 0
 
 
 def new_tokens(job: Job, result: Any, start: int, guide_end_id: int | None) -> Tokens:

@@ -9,9 +9,14 @@ from router.messages import Limits
 from router.model import releases
 from router.model.shape import read_json
 from router.plan import EngineSpec
+from router.worker.engines.base import TryWithout
 from router.worker.engines.trtllm import sizes
 
 _IGNORED_BY_OLD_TORCH = ("seed", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "bad_ids")
+_MOST_LOGPROBS_COPY_BYTES = 16 << 20  # under a millisecond of each step
+
+# Features that a worker can do without, as `EngineSpec.switched_off` names them.
+CUDA_GRAPHS, PREFIX_CACHE, GUIDES, CPP_SAMPLER = "CUDA graphs", "prefix cache", "guided decoding", "C++ sampler"
 
 
 class Sampler(Enum):
@@ -25,14 +30,17 @@ class Setup:
     def __init__(self, spec: EngineSpec, version: str) -> None:
         self.spec = spec
         self.version = version
-        if (release := releases.parse(version)) < releases.OLDEST:
-            raise SetupError(f"TensorRT-LLM {version} is too old, or no release; install 1.2 or newer")
+        if reason := releases.refusal(version):
+            raise SetupError(reason)
         self.built = spec.shape.build is not None
-        self._old = self.built or release < releases.MENDED
+        self._old = self.built or releases.parse(version) < releases.MENDED
         self._plugins = read_json(Path(spec.folder, "config.json")).get("build_config", {}).get("plugin_config", {})
+        self.built_block_tokens: int = self._plugins.get("tokens_per_block", 32)
         # Before 1.3, a replayed graph takes no adapter, so every token after the first would be the base model's.
-        self.cuda_graphs = not (self.built or (self._old and spec.slots))
+        graphs = spec.engine_args.get("cuda_graph_config", None if self._old and spec.slots else {})
+        self.cuda_graphs = not self.built and graphs is not None and CUDA_GRAPHS not in spec.switched_off
         self.args = _merge(self._defaults(), spec.engine_args)
+        self._switch_off()
         self._check()
         width = self.args["max_beam_width"] or 1
         self.beam_widths = tuple(range(1, width + 1)) if self.built else (width,)
@@ -62,11 +70,40 @@ class Setup:
         else:
             args |= {"dtype": spec.dtype, "max_seq_len": spec.max_seq_len, "max_input_len": spec.max_seq_len}
             args |= {"max_num_tokens": 8192, "enable_chunked_prefill": True, "enable_iter_perf_stats": True}
-            if not self.cuda_graphs:
-                args["cuda_graph_config"] = None
             if self._old and not wanted.get("speculative_config"):  # which brings a sampler of its own
                 args["sampler_type"] = "TRTLLMSampler"
         return args | sizes.memory_args(spec, self.cuda_graphs)
+
+    def _switch_off(self) -> None:
+        """What has failed stays off, whatever `engine_args` say."""
+        args, off = self.args, self.spec.switched_off
+        if not (self.built or self.cuda_graphs):
+            args["cuda_graph_config"] = None
+        if GUIDES in off:
+            args["guided_decoding_backend"] = None
+        if PREFIX_CACHE in off:
+            no_reuse = {"enable_block_reuse": False, "host_cache_size": 0}
+            args["kv_cache_config"] = (args["kv_cache_config"] or {}) | no_reuse
+        if CPP_SAMPLER in off:
+            del args["sampler_type"]
+
+    def blame(self, error: BaseException) -> TryWithout | None:
+        """The feature that kept the model from loading, if the library's error points to one that is on."""
+        # The words are the library's own, from its assertions and from the attribute that vision models lack.
+        suspects = {
+            GUIDES: self.args["guided_decoding_backend"] and "vocab_size_padded",
+            PREFIX_CACHE: self._reuses_blocks and "block reuse",
+            CPP_SAMPLER: "sampler_type" in self.args and "invalid argument: sampler_type",
+        }
+        for feature, words in suspects.items():
+            if words and words in str(error):
+                return TryWithout(feature, f"the model does not load with it (the library's error names {words!r})")
+        return None
+
+    @property
+    def _reuses_blocks(self) -> bool:
+        paged = not self.built or self._plugins.get("use_paged_context_fmha")
+        return bool(paged and (self.args.get("kv_cache_config") or {}).get("enable_block_reuse", True))
 
     def _check(self) -> None:
         args, spec, build = self.args, self.spec, self.spec.shape.build
@@ -88,33 +125,43 @@ class Setup:
         cache = args.get("kv_cache_config") or {}
         kv_tokens = measured_kv_tokens or cache.get("max_tokens")
         seq_len = _least(args.get("max_seq_len") or spec.max_seq_len, kv_tokens)
-        batch, prompt, reusable = args["max_batch_size"] or spec.max_batch_size, args["max_num_tokens"], True
+        batch, prompt = args["max_batch_size"] or spec.max_batch_size, args["max_num_tokens"]
         if build:
             seq_len, batch = min(seq_len, spec.shape.max_seq_len), _least(batch, build.max_batch_size)
             packed = self._plugins.get("context_fmha") and self._plugins.get("remove_input_padding")
             prompt = _least(seq_len, prompt, build.max_num_tokens, None if packed else build.max_input_len)
-            reusable = bool(self._plugins.get("use_paged_context_fmha"))
         return Limits(
             max_batch_size=batch,
             max_seq_len=seq_len,
             max_prompt_tokens=_least(seq_len - 1, None if args["enable_chunked_prefill"] else prompt),
             vocab_size=spec.shape.vocab,
             kv_cache_tokens=kv_tokens,
-            prefix_cache=reusable and cache.get("enable_block_reuse", True),
+            host_kv_cache_tokens=spec.host_kv_cache_tokens if cache.get("host_cache_size") else 0,
+            prefix_cache=self._reuses_blocks,
+            prefill_chunk_tokens=prompt if args["enable_chunked_prefill"] else None,
             **sizes.slot_limits(spec, args, self.cuda_graphs),
             beam_widths=self.beam_widths,
             max_logprobs=0 if self.sampler is Sampler.CPP else 20,
-            refused=self._refused(),
+            refused=self._refused(batch * seq_len),
             restart_only=["seed", "guide"],  # neither a generator's state nor a grammar's can be handed over
         )
 
-    def _refused(self) -> dict[str, str]:
+    def _refused(self, batch_tokens: int) -> dict[str, str]:
         refused = {}
         if self.sampler is Sampler.OLD_TORCH:
             reason = f"TensorRT-LLM {self.version}'s TorchSampler ignores it; remove `sampler_type` and "
             refused = dict.fromkeys(_IGNORED_BY_OLD_TORCH, reason + "`speculative_config` from `engine_args`")
         if not self.args["guided_decoding_backend"]:
-            refused["guide"] = "set `guided_decoding_backend: xgrammar` in `engine_args`"
+            advice = "set `guided_decoding_backend: xgrammar` in `engine_args`"
+            refused["guide"] = self.spec.switched_off.get(GUIDES, advice)
+        # While one request wants them, that sampler copies a float for every token that the whole batch could have.
+        costly = self.sampler is Sampler.CPP and 4 * batch_tokens > _MOST_LOGPROBS_COPY_BYTES
+        if costly and "sampler_type" not in self.spec.engine_args:
+            refused["logprobs"] = (
+                f"TensorRT-LLM {self.version} would copy {4 * batch_tokens >> 20} MiB at every step, which slows all "
+                "answers. Lower `max_seq_len` or `max_batch_size`, or accept that with `sampler_type: TRTLLMSampler` "
+                "in `engine_args`"
+            )
         if self.built and not self.args.get("gather_generation_logits"):
             refused["logprobs"] = "a built engine needs `gather_generation_logits: true` in `engine_args`"
         if 1 not in self.beam_widths:

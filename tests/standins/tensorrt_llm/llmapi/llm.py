@@ -37,8 +37,8 @@ class Tokenizer:
         self.letters = {self.encode(letter)[0]: letter for letter in string.printable[:95]}
         self.decode = self._inner.decode
 
-    def encode(self, text):
-        return self._inner.encode(text, add_special_tokens=False).ids
+    def encode(self, text, add_special_tokens=False):
+        return self._inner.encode(text, add_special_tokens=add_special_tokens).ids
 
 
 def _report_usage():
