@@ -102,6 +102,8 @@ def llmapi_settings(core: TritonModel, lines: list[str]) -> tuple[Settings, int]
     except yaml.YAMLError as error:
         raise SetupError(f"{path} is not valid YAML: {error}") from error
     arguments = _filled(document) if isinstance(document, dict) else {}
+    if arguments and document.get("cuda_graph_config", {}) is None:
+        arguments["cuda_graph_config"] = None  # here null is a choice: it switches the graphs off
     settings = {ours: arguments.pop(theirs) for theirs, ours in _LLMAPI_NAMES.items() if theirs in arguments}
     sizes = settings.get("tensor_parallel", 1), settings.get("pipeline_parallel", 1)
     if "model" not in settings or not all(isinstance(size, int) for size in sizes):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from router.config.schema import EngineName, Model
 from router.errors import SetupError
+from router.model import releases
 from router.model.files import fetch
 from router.model.shape import TRTLLM_MODULES, Build, Shape, read_json, read_shape
 from router.model.tokenizer import find_tokenizer
@@ -76,6 +77,9 @@ def _check_engine(engine: EngineName, settings: Model, on_gpu: bool) -> Installe
             f"{installed.python} cannot import tensorrt_llm. Install TensorRT-LLM, set `python` to an interpreter "
             "that has it, or use `--engine torch` (`engine: torch`)"
         )
+    # With no metadata, the worker finds the version out.
+    if engine == "trtllm" and installed.trtllm_version and (reason := releases.refusal(installed.trtllm_version)):
+        raise SetupError(reason)
     needed = ["torch", "transformers", "peft"] + ["mpi4py"] * ((settings.tensor_parallel or 1) > 1)
     if engine == "torch" and (missing := missing_packages(settings, needed)):
         raise SetupError(

@@ -251,6 +251,12 @@ async def test_kv_cache_is_the_planned_size_whatever_is_free_or_else_measured(lo
     assert (limits.kv_cache_tokens, limits.max_seq_len) == (got, min(got, 512))
 
 
+def test_attention_data_parallelism_multiplies_the_room_but_not_the_longest_request(tiny_model, tmp_path):
+    spec = standin_spec("1.3", tiny_model, tmp_path, tensor_parallel=3, engine_args={"enable_attention_dp": True})
+    limits = Setup(spec, "1.3.0").limits(400)
+    assert (limits.max_batch_size, limits.kv_cache_tokens, limits.max_seq_len) == (48, 1200, 400)
+
+
 async def test_engine_args_win_and_nested_ones_merge(load):
     args = {"max_batch_size": 3, "allreduce_strategy": "NCCL", "kv_cache_config": {"enable_block_reuse": False}}
     engine = load(engine_args=args, kv_cache_tokens=9600)

@@ -92,9 +92,9 @@ def test_many_adapters_are_sampled_and_a_worker_out_of_service_is_no_pass(router
     ("options", "words"),
     [
         (["--model", "other"], "served by other servers"),
-        (["--model", "deaf", "--adapter", "nope"], "no adapter 'nope'"),
-        (["--model", "deaf", "--prompt-tokens", 10**9], "lower --prompt-tokens"),
-        (["--model", "deaf", "--max-tokens", 0], "max_tokens"),
+        (["--model", "blank", "--adapter", "nope"], "no adapter 'nope'"),
+        (["--model", "blank", "--prompt-tokens", 10**9], "lower --prompt-tokens"),
+        (["--model", "blank", "--max-tokens", 0], "max_tokens"),
     ],
 )
 def test_what_cannot_be_verified_is_refused(router, options, words):

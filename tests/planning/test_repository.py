@@ -138,12 +138,14 @@ def test_the_llmapi_layout(tmp_path, llama):
     (tmp_path / "tensorrt_llm/1/model.yaml").write_text(
         f"model: {llama}\nbackend: pytorch\ntensor_parallel_size: 2\nmax_batch_size: ${{size}}\nmax_seq_len: 1024\n"
         "stream_interval: 4\nlora_config: {max_loras: 3, lora_dir: [a]}\ntriton_config: {max_batch_size: 0}\n"
+        "cuda_graph_config: null\nmax_num_tokens: null\n"
     )
     config, lines = read_repository(tmp_path)
     (model,) = make_plan(config).models
     spec = model.spec
     assert groups(model) == [[0, 1], [2, 3]]
     assert (spec.max_batch_size, spec.max_seq_len, spec.slots.gpu) == (256, 1024, 3)
+    assert spec.engine_args["cuda_graph_config"] is None and "max_num_tokens" not in spec.engine_args
     assert (spec.engine_args["stream_interval"], lines) == (4, ["tensorrt_llm: lora_config.lora_dir = ['a']"])
 
 

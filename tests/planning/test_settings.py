@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.planning.models import groups, plan, refusal, write_checkpoint, write_engine, write_tokenizer
+from tests.planning.models import groups, install_trtllm, plan, refusal, write_checkpoint, write_engine, write_tokenizer
 
 
 def test_the_engine_follows_the_host_and_must_be_installed(gpus, llama, tmp_path):
@@ -87,3 +87,8 @@ def test_an_engine_whose_adapters_cannot_be_loaded_says_so(tmp_path):
 
 def test_a_built_engine_needs_a_library_that_loads_it(tmp_path, libraries):
     assert "1.3.0 cannot load built engines" in refusal(write_engine(tmp_path), env={"PYTHONPATH": libraries["1.3.0"]})
+
+
+def test_a_release_that_poisons_its_cache_is_refused_before_anything_starts(llama, tmp_path):
+    env = {"PYTHONPATH": install_trtllm(tmp_path, "1.2.0")}
+    assert "wrong answers after a request is cancelled" in refusal(str(llama), env=env)

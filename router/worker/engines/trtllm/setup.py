@@ -123,20 +123,22 @@ class Setup:
     def limits(self, measured_kv_tokens: int | None) -> Limits:
         args, spec, build = self.args, self.spec, self.spec.shape.build
         cache = args.get("kv_cache_config") or {}
-        kv_tokens = measured_kv_tokens or cache.get("max_tokens")
+        kv_tokens = measured_kv_tokens or cache.get("max_tokens") or spec.kv_cache_tokens
         seq_len = _least(args.get("max_seq_len") or spec.max_seq_len, kv_tokens)
         batch, prompt = args["max_batch_size"] or spec.max_batch_size, args["max_num_tokens"]
         if build:
             seq_len, batch = min(seq_len, spec.shape.max_seq_len), _least(batch, build.max_batch_size)
             packed = self._plugins.get("context_fmha") and self._plugins.get("remove_input_padding")
             prompt = _least(seq_len, prompt, build.max_num_tokens, None if packed else build.max_input_len)
+        # With attention data parallelism each rank has a batch and a cache of this size, and a request uses one rank's.
+        copies = spec.tensor_parallel // spec.attention_parallel
         return Limits(
-            max_batch_size=batch,
+            max_batch_size=copies * batch,
             max_seq_len=seq_len,
             max_prompt_tokens=_least(seq_len - 1, None if args["enable_chunked_prefill"] else prompt),
             vocab_size=spec.shape.vocab,
-            kv_cache_tokens=kv_tokens,
-            host_kv_cache_tokens=spec.host_kv_cache_tokens if cache.get("host_cache_size") else 0,
+            kv_cache_tokens=kv_tokens and copies * kv_tokens,
+            host_kv_cache_tokens=copies * spec.host_kv_cache_tokens if cache.get("host_cache_size") else 0,
             prefix_cache=self._reuses_blocks,
             prefill_chunk_tokens=prompt if args["enable_chunked_prefill"] else None,
             **sizes.slot_limits(spec, args, self.cuda_graphs),
