@@ -6,7 +6,7 @@ import tempfile
 
 import uvloop
 
-from scripts.benchmark import capacity, costs, failures, scale, stalls
+from scripts.benchmark import capacity, costs, failures, kv_cache, scale, stalls
 from tests.support.files import write_tiny_model
 
 PARTS = {
@@ -24,6 +24,8 @@ PARTS = {
     "failover": failures.failover,
     "overload": failures.overload,
     "capacity": capacity.capacity,
+    "slices": kv_cache.slices,
+    "host-cache": kv_cache.host_cache,
 }
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
