@@ -22,7 +22,7 @@ _ids = itertools.count(1)
 
 class Flight:
     __slots__ = (
-        *("_interrupted", "_progressed", "_receiver", "_strikes", "_timer", "_worker_id", "ended_s", "error", "id"),
+        *("_pause_over_s", "_progressed", "_receiver", "_strikes", "_timer", "_worker_id", "ended_s", "error", "id"),
         *("leased_s", "pause_s", "pauses", "pool", "request", "resumes", "stranded_s", "ticket", "worker", "workers"),
     )
 
@@ -60,7 +60,7 @@ class Flight:
         self.pauses = 0
         self.pause_s = 0.0  # the longest
         self._progressed = False  # in this attempt
-        self._interrupted = False  # by a pause or the end of a slice, since its latest token
+        self._pause_over_s: float | None = None  # where the gap before its next token counts as a pause, if longer
         self._strikes = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -84,7 +84,7 @@ class Flight:
         assert self.worker
         self.worker.cancel(self)
         self.pauses += 1
-        self._interrupted = True
+        self._pause_over_s = 0.0
         self.id = next(_ids)  # tokens that were already on their way must not be taken for those that follow
 
     def resume(self) -> None:
@@ -95,14 +95,16 @@ class Flight:
     def output(self, item: Any, tokens: int) -> None:
         ticket, now = self.ticket, time.monotonic()
         ticket.made += tokens
-        if self._interrupted:
-            self._interrupted, self.pause_s = False, max(self.pause_s, now - ticket.last_s)
+        if self._pause_over_s is not None:
+            if now - ticket.last_s > self._pause_over_s:
+                self.pause_s = max(self.pause_s, now - ticket.last_s)
+            self._pause_over_s = None
         if not self._progressed and self.worker:
             self._progressed = True
             self.pool.first_token(self, now)
         ticket.last_s = now
         if ticket.made >= ticket.slice_end:
-            self._interrupted = True
+            self._pause_over_s = self.pool.config.latency_targets.first_token_s  # a prefill may take that long anyway
             self.pool.scheduler.next_slice(ticket, now)
         if item is not None and self._receiver:
             self._receiver.output(item, self._worker_id)

@@ -93,7 +93,7 @@ class Pool:
             self.warmth.hold(adapter)
             self.roster.expect_rank(flight.ticket.rank)
             if self.scheduler.lifetimes.is_new(flight.ticket.adapter):
-                self.scheduler.lifetimes.catalogue_size = len(self.catalogue.names())
+                self.count_adapters()
         self._enqueue(flight)
         if flight.worker is None:
             if len(self._waiting) > self.queue.max_requests or self._waiting_bytes > self.queue.max_mib * 2**20:
@@ -101,6 +101,9 @@ class Pool:
                 raise flight.refuse(RequestError(Code.RESOURCE_EXHAUSTED, message))
             self.warmth.prefetch(flight)
         return flight
+
+    def count_adapters(self) -> None:
+        self.scheduler.lifetimes.catalogue_size = len(self.catalogue.names())
 
     def close(self) -> None:
         self.workers.clear()
@@ -210,7 +213,10 @@ class Pool:
             self._sweep = asyncio.get_running_loop().call_later(0.25, self._fail_stranded)
 
     def _fail_stranded(self) -> None:
-        """A request waits only so long for a worker that is out of service, unless we took it out to renew it."""
+        """A request waits only so long for a worker that is out of service, unless we took it out to renew it.
+
+        A renewal can outlast `queue.timeout_s` too, so that starts afresh for as long as it is the only obstacle.
+        """
         self._sweep = None
         self.roster.renew_worn()
         now, loads = time.monotonic(), self.scheduler.loads.values()

@@ -125,6 +125,8 @@ class Worker:
     def up(self, hello: Hello | None = None) -> None:
         if self.load is None:
             self.load = self.pool.scheduler.add_worker(self.id, self._capacity(hello))
+            if self.load.capacity.adapter_lifetime:
+                self.pool.count_adapters()
             if hello:
                 self.pool.hello, self.limits = hello, hello.limits
                 for adapter, slots in hello.adapters_seen.items():

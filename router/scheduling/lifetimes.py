@@ -20,6 +20,7 @@ class Lifetimes:
         self.catalogue_size = 0  # the caller keeps it up to date
         self._holders: dict[str, list[Load]] = {}  # by adapter
         self._total = self._left = 0  # slots, on all workers
+        self._distinct = 0  # slots, for one copy of each adapter that they hold
 
     @property
     def running_out(self) -> bool:
@@ -36,16 +37,18 @@ class Lifetimes:
     def remove(self, load: "Load") -> None:
         self._total -= load.capacity.adapter_lifetime or 0
         self._left -= load.lifetime_left
-        for adapter in load.adapters_seen:
+        for adapter, slots in load.adapters_seen.items():
             self._holders[adapter].remove(load)
             if not self._holders[adapter]:
                 del self._holders[adapter]
+                self._distinct -= slots
 
     def spend(self, load: "Load", adapter: str, slots: int) -> None:
         if load.capacity.adapter_lifetime and adapter not in load.adapters_seen:
             load.adapters_seen[adapter] = slots
             load.lifetime_left -= slots
             self._left -= slots
+            self._distinct += 0 if adapter in self._holders else slots
             self._holders.setdefault(adapter, []).append(load)
 
     def allows(self, load: "Load", ticket: Ticket) -> bool:
@@ -55,11 +58,12 @@ class Lifetimes:
             return False
         if ticket.urgent or not any(holder.serves(ticket) for holder in self._holders.get(ticket.adapter, ())):
             return True
-        if self.catalogue_size <= self._total and self._left - slots < self._unseen:
+        if self._distinct + self._unseen <= self._total and self._left - slots < self._unseen:
             return False
         return load.lifetime_left - slots >= _KEPT_SHARE * (load.capacity.adapter_lifetime or 0)
 
     @property
-    def _unseen(self) -> int:
-        """Each is taken to need one slot, as an adapter's rank is read only at its first use."""
-        return self.catalogue_size - len(self._holders)
+    def _unseen(self) -> float:
+        """The slots that the rest of the catalogue needs. A rank is read at first use, so this goes by those seen."""
+        seen = len(self._holders)
+        return (self.catalogue_size - seen) * (self._distinct / seen if seen else 1)

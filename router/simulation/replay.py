@@ -66,6 +66,9 @@ class Replay:
         self._batchers: list[Batcher] = []
         self._tickets: dict[Work, Ticket] = {}
         self._works: dict[Ticket, Work] = {}
+        self._pause_over_s: dict[
+            Ticket, float
+        ] = {}  # as the router counts: a longer gap before its next token is a pause
         self._events: list[tuple[float, int]] = []
         self._due: set[int] = set()  # the workers, and the tick, that have an event to come
         self._stepping: set[int] = set()
@@ -155,6 +158,7 @@ class Replay:
         batcher = self._batchers[ticket.owner.worker]
         if made := batcher.made(work):
             self._count(ticket, work, made, self._stepped_s[ticket.owner.worker])
+        self._pause_over_s[ticket] = 0.0
         batcher.remove(work)
         batcher.keep_answer(_blocks(ticket))
 
@@ -169,7 +173,7 @@ class Replay:
         for work in first:
             ticket = tickets[work]
             ticket.owner.first_s = min(ticket.owner.first_s, now)
-            if ticket.made:
+            if now - ticket.last_s > self._pause_over_s.pop(ticket, math.inf):
                 ticket.owner.pause_s = max(ticket.owner.pause_s, now - ticket.last_s)
             self._count(ticket, work, 1, now)
             self.scheduler.first_token(ticket, now)
@@ -179,6 +183,7 @@ class Replay:
             self._count(ticket, work, work.answer_tokens, now)
             batcher.keep_answer(_blocks(ticket))
             if ticket.made < ticket.owner.arrival.output_tokens:
+                self._pause_over_s[ticket] = self._host.targets.first_token_s
                 self.scheduler.next_slice(ticket, now)
                 self._start(ticket, now)
             else:

@@ -13,7 +13,7 @@ from router.simulation.timing import Timing
 from router.simulation.traffic import Arrival, Mix
 
 SEEDS, SECONDS = (1, 2, 3), 300
-TURNS, FIRST_TOKENS, TURN_TOKENS, ANSWER_TOKENS, GAP_S = 20, 40_000, 1000, 200, 10
+TURNS, FIRST_TOKENS, TURN_TOKENS, ANSWER_TOKENS, GAP_S = 20, 40_000, 1000, 200, 30
 
 
 async def slices(_):
@@ -26,7 +26,7 @@ async def slices(_):
 
 
 async def host_cache(_):
-    """Simulated capacity of two GPUs, for conversations of 20 turns that grow from 40,000 tokens, 10 s apart"""
+    """Simulated capacity of two GPUs, for conversations of 20 turns that grow from 40,000 tokens, 30 s apart"""
     for tokens in (0, 800_000, 1_600_000):
         _show(
             f"{tokens:,} tokens in host memory",

@@ -44,7 +44,7 @@ def test_an_engine_that_does_not_cache_answers_gets_longer_slices_and_is_stalled
     ends, stalls_s = [], []
     for answer_cache in (True, False):
         bench = Bench(answer_cache=answer_cache)
-        ticket = started(bench, **CHAT)
+        ticket = started(bench, **CHAT | {"prompt_tokens": 4000})
         ends.append(ticket.slice_end)
         grow(bench, ticket, ticket.slice_end)
         stalls_s.append(bench.loads["w0"].backlog_s(bench.now))
@@ -79,13 +79,13 @@ def test_an_adapter_goes_to_no_worker_whose_slots_are_too_narrow():
     assert not bench.send(adapter="wide", rank=17).worker and bench.send(adapter="narrow", rank=16).worker
 
 
-@pytest.mark.parametrize("lifetime", [50, 64, 100])
-def test_a_catalogue_that_fits_the_workers_together_never_runs_them_out(lifetime):
-    bench, rng = Bench(4, max_batch_size=2, gpu_slots=16, adapter_lifetime=lifetime), random.Random(1)
+@pytest.mark.parametrize(("lifetime", "rank"), [(50, 16), (64, 16), (100, 16), (128, 32)])
+def test_a_catalogue_that_fits_the_workers_together_never_runs_them_out(lifetime, rank):
+    bench, rng = Bench(4, max_batch_size=2, gpu_slots=16, slot_rank=16, adapter_lifetime=lifetime), random.Random(1)
     lifetimes, names = bench.scheduler.lifetimes, [str(n) for n in range(200)]
     lifetimes.catalogue_size = len(names)
     for name in [*rng.choices(names[:60], k=100), *names]:
-        burst = [started(bench, adapter=name) for _ in range(8)]
+        burst = [started(bench, adapter=name, rank=rank) for _ in range(8)]
         assert burst[0].worker and not lifetimes.running_out
         for ticket in burst:
             bench.cancel(ticket)

@@ -82,3 +82,8 @@ def test_a_prefix_comes_back_from_the_host_tier_in_the_time_that_its_copy_takes(
         for tokens in (0, 200_000)
     )
     assert cold > 1 and warm == pytest.approx(0.14 + Timing().step_s, abs=0.001)
+
+
+def test_the_end_of_a_slice_is_no_pause():
+    [served] = Replay(Host(1, max_tokens=10_000)).run([Arrival(0.0, 100, 3000)])
+    assert served.last_s < 30 and served.pause_s == 0
