@@ -24,7 +24,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from scripts.benchmark.tools import grpc_request, rss_mb, words
 from tests.support.files import write_adapter, write_tiny_model
-from tests.support.mpi import mpi_launcher
+from tests.support.mpi import private_launcher
 from tests.support.router import alive, serving, sim, wait_for
 
 APIS = ("grpc", "grpc-unary", "generate", "generate_stream", "completions", "chat")
@@ -152,7 +152,7 @@ def run(seconds, requests, seed, fault_every_s=4.0):
         adapters = [write_adapter(Path(folder, "adapters", f"lora-{n}"), model, n).name for n in range(24)]
         settings = {
             "tensor_parallel": 2,
-            "mpirun": str(mpi_launcher("gforker").path),
+            "mpirun": private_launcher("mpich", "mpiexec.gforker"),
             "engine_args": {"disk_load_s": 0.005},
         }
         settings |= {"stall_s": 2, "prefill_stall_s": 3, "adapters": {"dir": f"{folder}/adapters"}}

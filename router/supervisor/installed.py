@@ -18,7 +18,7 @@ from router.plan import EngineSpec
 _FAILURES = OSError, subprocess.SubprocessError, ValueError, IndexError
 _PROBE = """
 import importlib.metadata as metadata, importlib.util as util, json
-specs = filter(None, map(util.find_spec, ["tensorrt_llm", "torch", "transformers", "peft", "mpi4py"]))
+specs = filter(None, map(util.find_spec, ["tensorrt_llm", "torch", "transformers", "peft"]))
 versions = [found.version for found in metadata.distributions(name="tensorrt_llm")]
 print(json.dumps([{spec.name: spec.origin for spec in specs if spec.origin}, versions[0] if versions else ""]))
 """

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import secrets
 import shutil
 import socket
 import sys
@@ -12,8 +13,9 @@ import msgspec
 
 from router.config.schema import Model
 from router.errors import SetupError
-from router.plan import ModelPlan, Plan, WorkerPlan
+from router.plan import EngineSpec, ModelPlan, Plan, WorkerPlan
 from router.supervisor.tree import Command
+from router.worker.ranks import launched_processes
 
 # Under these, a nested mpirun takes its rank and its size from the job that started us.
 _INHERITED = (
@@ -26,12 +28,37 @@ _INHERITED = (
 _OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_ALLOW_RUN_AS_ROOT": "1",
+    "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
-    "OMPI_MCA_btl": "^tcp",  # ranks on one host share memory; with TCP, each would listen on every interface
+    # Ranks share memory with each other, but only TCP reaches the process that spawned them.
+    "OMPI_MCA_btl_tcp_if_include": "lo",
 }
+
+_NO_TELEMETRY = {"TRTLLM_NO_USAGE_STATS": "1"}  # from 1.3, TensorRT-LLM reports its use to NVIDIA
+
+# All the ranks of one of our own workers are on this host, so none needs a network.
+_ONE_HOST = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader,tcp",
+    "OMPI_MCA_coll_hcoll_enable": "0",  # it is for InfiniBand; NVIDIA's images set this too
+    **dict.fromkeys(("HYDRA_IFACE", "UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE"), "lo"),
+    **dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), "lo"),
+    # The keeper moves a listener to loopback only if it leaves the port to the kernel.
+    "TRTLLM_ROUTER_LOOPBACK": "1",
+    "OMPI_MCA_btl_tcp_port_min_v4": "0",
+    "OMPI_MCA_btl_tcp_port_min_v6": "0",
+}
+
+# Where Open MPI 4 and 5 keep their shared memory and session files, which a killed worker would leave behind.
+_MPI_FOLDER_VARIABLES = (
+    *("OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_orte_tmpdir_base"),
+    *("OMPI_MCA_btl_sm_backing_directory", "PRTE_MCA_prte_tmpdir_base"),
+    "TRTLLM_ROUTER_MPI_FOLDER",
+)
 
 # Below the range from which Linux gives ports to outgoing connections, which could take one before its server binds it.
 _SERVER_PORTS = range(10_000, 20_000)
@@ -54,7 +81,7 @@ def python_env(run_folder: Path, own: dict[str, str] | None = None) -> dict[str,
 def worker_command(model: ModelPlan, worker: WorkerPlan, run_folder: Path, start: int) -> tuple[Command, str]:
     """Also returns the address at which the process will listen. `start` is different each time."""
     settings = model.settings
-    own_env = _OPEN_MPI | {"CUDA_VISIBLE_DEVICES": worker.visible_devices} | settings.env
+    own_env = _OPEN_MPI | _NO_TELEMETRY | {"CUDA_VISIBLE_DEVICES": worker.visible_devices} | settings.env
     if worker.spec is None:
         argv, port = _fill_template(worker)
         address = f"http://127.0.0.1:{port}" if model.engine == "openai" else f"127.0.0.1:{port}"
@@ -62,22 +89,41 @@ def worker_command(model: ModelPlan, worker: WorkerPlan, run_folder: Path, start
     spec_file, address = run_folder / f"{start}.json", str(run_folder / f"{start}.sock")
     spec_file.write_bytes(msgspec.json.encode(worker.spec))
     argv = [settings.python or sys.executable, "-m", "router.worker", str(spec_file), address]
-    if worker.spec.ranks > 1:
-        argv = [_find_mpirun(settings), "-n", str(worker.spec.ranks), *argv]
-    return Command(argv, python_env(run_folder, {"OMP_NUM_THREADS": str(worker.spec.threads)} | own_env)), address
+    env = {"OMP_NUM_THREADS": str(worker.spec.threads)}
+    if worker.spec.ranks > 1 or worker.spec.engine == "trtllm":
+        env |= _mpi_env(run_folder)
+        own_env["PATH"] = _mpi_path(settings)
+    return Command([*_launcher(settings, worker.spec), *argv], python_env(run_folder, env | own_env)), address
 
 
 def check_launchers(plan: Plan) -> None:
     for model in plan.models:
-        if model.spec and model.spec.ranks > 1:
-            _find_mpirun(model.settings)
+        if model.spec:
+            _launcher(model.settings, model.spec)
+
+
+def _launcher(settings: Model, spec: EngineSpec) -> list[str]:
+    """TensorRT-LLM needs none, but its documentation suggests `mpirun -n 1` where a plain process cannot spawn."""
+    processes = launched_processes(spec)
+    wanted = processes > 1 or (spec.engine == "trtllm" and settings.mpirun)
+    return [_find_mpirun(settings), "-n", str(processes)] if wanted else []
+
+
+def _mpi_env(run_folder: Path) -> dict[str, str]:
+    parent = Path("/dev/shm") if os.access("/dev/shm", os.W_OK) else run_folder
+    return _ONE_HOST | dict.fromkeys(_MPI_FOLDER_VARIABLES, str(parent / f"trtllm-router-{secrets.token_hex(8)}"))
+
+
+def _mpi_path(settings: Model) -> str:
+    """An MPI that pip installed beside the worker's interpreter comes first, as that is the one its mpi4py loads."""
+    beside = str(Path(settings.python or sys.executable).parent)
+    path = (os.environ | settings.env).get("PATH", os.defpath).split(os.pathsep)
+    return os.pathsep.join(path if beside in (".", *path) else [beside, *path])
 
 
 def _find_mpirun(settings: Model) -> str:
-    """One that pip installed beside the worker's interpreter comes first, as that is the one its mpi4py loads."""
-    path = f"{Path(settings.python or sys.executable).parent}{os.pathsep}{(os.environ | settings.env).get('PATH')}"
-    if found := shutil.which(settings.mpirun or "mpirun", path=path):
-        # Both mpiruns listen on every interface, whatever their settings. MPICH's launcher for one host does not.
+    if found := shutil.which(settings.mpirun or "mpirun", path=_mpi_path(settings)):
+        # MPICH's launcher for one host opens no port at all.
         forker = Path(found).resolve().with_name("mpiexec.gforker")
         is_mpich = forker.exists() and not forker.with_name("ompi_info").exists()
         return str(forker) if is_mpich and not settings.mpirun else found

@@ -80,7 +80,7 @@ def _check_engine(engine: EngineName, settings: Model, on_gpu: bool) -> Installe
     # With no metadata, the worker finds the version out.
     if engine == "trtllm" and installed.trtllm_version and (reason := releases.refusal(installed.trtllm_version)):
         raise SetupError(reason)
-    needed = ["torch", "transformers", "peft"] + ["mpi4py"] * ((settings.tensor_parallel or 1) > 1)
+    needed = ["torch", "transformers", "peft"]
     if engine == "torch" and (missing := missing_packages(settings, needed)):
         raise SetupError(
             f'the torch engine needs {", ".join(missing)}, which {installed.python} lacks: pip install ".[torch]"'

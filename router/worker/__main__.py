@@ -16,14 +16,14 @@ from router.model.tokenizer import Tokenizer, load_tokenizer, named_tokens
 from router.plan import EngineSpec
 from router.worker.engines.base import TryWithout
 from router.worker.executor import Executor
-from router.worker.ranks import launched_rank, send_output_to
+from router.worker.ranks import launched_processes, launched_rank, send_output_to
 from router.worker.self_test import ADAPTERS, self_test
 
 
 async def serve(spec: EngineSpec, socket_path: str) -> None:
     asyncio.get_running_loop().set_exception_handler(_on_loop_error)
     try:
-        if spec.ranks > 1 and (log_socket := Path(socket_path).with_suffix(".log")).exists():
+        if launched_processes(spec) > 1 and (log_socket := Path(socket_path).with_suffix(".log")).exists():
             send_output_to(str(log_socket), launched_rank(spec.ranks))
         if ADAPTERS in spec.switched_off:
             spec.slots = None  # their memory is better spent on the KV cache

@@ -4,8 +4,18 @@ import os
 import socket
 
 from router.errors import SetupError
+from router.plan import EngineSpec
 
 _LAUNCHER_VARIABLES = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))  # Open MPI, MPICH
+
+
+def launched_processes(spec: EngineSpec) -> int:
+    """How many processes run the worker's own code. TensorRT-LLM spawns its ranks from one."""
+    return 1 if spec.engine == "trtllm" else spec.ranks
+
+
+def under_launcher() -> bool:
+    return any(rank_name in os.environ for rank_name, _ in _LAUNCHER_VARIABLES)
 
 
 def launched_rank(size: int) -> int:

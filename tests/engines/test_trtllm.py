@@ -1,7 +1,6 @@
 """The trtllm engine keeps clear of the traps that test_trtllm_standin.py shows."""
 
 import asyncio
-import json
 import shutil
 from contextlib import ExitStack
 
@@ -13,8 +12,7 @@ from router.plan import Slots
 from router.worker.engines import trtllm
 from router.worker.engines.trtllm.setup import Setup
 from tests.support.files import write_adapter
-from tests.support.trtllm import FLAVOURS, group_launcher, standin_env, standin_imported, standin_spec
-from tests.support.worker import connect, worker_process
+from tests.support.trtllm import FLAVOURS, standin_imported, standin_spec
 
 PROMPT = [5, 6, 7]
 TORCH_SAMPLER = {"sampler_type": "TorchSampler"}
@@ -279,7 +277,6 @@ async def test_engine_args_win_and_nested_ones_merge(load):
         ("1.2", {"engine_args": {"lora_config": {"max_cpu_loras": 1}}}, "at least as large"),
         ("1.2", {"slots": slots(modules=["lm_head"])}, "no 'lm_head'"),
         ("1.2", {"standin": {"free_tokens": 1}}, "no room for the KV cache"),
-        ("1.2", {"tensor_parallel": 2}, "needs 2 MPI rank"),
         ("1.2-engine", {"slots": slots(max_rank=128)}, "lower `adapters.max_rank`"),
         ("1.2-engine", {"max_beam_width": 2, "build": {"max_beam_width": 1}}, "lower `max_beam_width`"),
     ],
@@ -287,28 +284,3 @@ async def test_engine_args_win_and_nested_ones_merge(load):
 async def test_a_bad_set_up_says_what_to_change(load, flavour, changes, words):
     with pytest.raises(SetupError, match=f"(?i){words}"):
         load(flavour, **changes)
-
-
-def two_ranks(spec, env):
-    launcher = group_launcher()
-    return worker_process(spec, env | launcher.env, launcher.command(2))
-
-
-@pytest.mark.parametrize("flavour", ["1.2-engine", "1.3"])
-async def test_every_rank_of_a_group_loads_and_rank_0_serves(tiny_model, tmp_path, flavour):
-    spec = standin_spec(flavour, tiny_model, tmp_path, tensor_parallel=2)
-    with two_ranks(spec, standin_env(flavour, record=tmp_path)) as process:
-        async with connect(process) as worker:
-            assert len((await worker.generate(PROMPT, max_tokens=5)).tokens) == 5
-    records = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
-    assert sorted((record["rank"], record["args"]["tensor_parallel_size"]) for record in records) == [(0, 2), (1, 2)]
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [({}, "needs 1 MPI rank(s), but is one of 2"), ({"tensor_parallel": 2, "engine_args": {"oops": 1}}, "oops")],
-)
-def test_a_group_that_cannot_load_ends_with_its_reason(tiny_model, tmp_path, capfd, changes, words):
-    with two_ranks(standin_spec("1.2", tiny_model, tmp_path, **changes), standin_env()) as process:
-        assert process.wait(60) != 0
-    assert words in capfd.readouterr().err

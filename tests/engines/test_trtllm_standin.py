@@ -205,9 +205,9 @@ def test_qwen_fails_with_any_adapter_on_1_2(library, open_llm, lora, kind):
     ],
 )
 def test_vision_and_hybrid_models_start_only_without_a_feature_on_1_2(open_llm, kind, bad, good, words):
-    with pytest.raises(RuntimeError, match="Executor worker returned error") as raised:
+    with pytest.raises((AttributeError, AssertionError), match=words):
         open_llm(config={"model_type": kind}, **bad)
-    assert words in str(raised.value.__cause__) and tokens(open_llm(config={"model_type": kind}, **good))
+    assert tokens(open_llm(config={"model_type": kind}, **good))
 
 
 @pytest.mark.parametrize(("rank", "fit"), [(16, 2), (8, 5), (4, 5)])

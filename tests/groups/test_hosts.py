@@ -16,7 +16,7 @@ from tests.planning.test_repository import BLANKS, write_core, write_ensemble, w
 from tests.support.files import write_adapter
 from tests.support.gpus import gpu_environment, host, uuid
 from tests.support.router import COMMAND, serving, sim, wait_for
-from tests.support.trtllm import STANDINS, read_records, standin_model, write_engine
+from tests.support.trtllm import STANDINS, read_records, standin_env, standin_model, write_engine
 
 TOKENIZER_CODE = """
 import os
@@ -32,7 +32,7 @@ class Words(PreTrainedTokenizerFast):
 
 def host_env(layout):
     env = gpu_environment(layout)
-    return env | {"PYTHONPATH": f"{env['PYTHONPATH']}{os.pathsep}{STANDINS}"}
+    return env | standin_env() | {"PYTHONPATH": f"{env['PYTHONPATH']}{os.pathsep}{STANDINS}"}
 
 
 def check(env, *arguments):

@@ -32,7 +32,9 @@ def router(tiny_model, tmp_path_factory):
         "beams": standin_model(tiny_model, max_beam_width=3, **group, **custom),
         "nccl": standin_model(tiny_model, max_beam_width=3, **group),
         "scored": standin_model(tiny_model, "1.3", **group, **custom),
-        "built": standin_model(write_engine(folder / "two", tiny_model, 2, max_beam_width=3), standin=bug, **built),
+        "built": standin_model(
+            write_engine(folder / "two", tiny_model, 2, max_beam_width=3), standin=bug, mpi="openmpi", **built
+        ),
         "ties-1.2": standin_model(tiny_model, standin=ties, **lora),
         "ties-1.3": standin_model(tiny_model, "1.3", ties, **lora),
         "ties-built": standin_model(write_engine(folder / "one", tiny_model), standin=ties, **built),

@@ -1,39 +1,44 @@
-"""Real MPI launchers, installed from PyPI into .peers/ on first use, so that tests need no root."""
+"""Real MPIs: the system's Open MPI 4, and Open MPI 5 and MPICH from PyPI, installed into .peers/ on first use.
+
+They run only in a network namespace that has nothing but loopback. Workers are reached by Unix socket.
+"""
 
 import fcntl
+import ipaddress
 import os
 import shlex
 import subprocess
 import sys
-from dataclasses import dataclass
+import sysconfig
+import tempfile
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 PEERS = Path(__file__).parents[2] / ".peers"
+LOOPBACK = {"127.0.0.1", "::1"}
+MPIS = ("openmpi4", "openmpi", "mpich")
 
-# Each launcher's package and program. Both mpiruns listen on every interface while they run, whatever their options
-# say. gforker, MPICH's launcher for a single host, listens on none.
-LAUNCHERS = {"openmpi": ("openmpi", "mpirun"), "mpich": ("mpich", "mpirun"), "gforker": ("mpich", "mpiexec.gforker")}
-_OPEN_MPI_ENV = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "PRTE_MCA_hwloc_default_binding_policy": "none",
-}
+# The host's name leads to another address than 127.0.0.1, as on most hosts.
+_PRIVATE = ["unshare", "-rnu" if os.getuid() else "-nu", "sh", "-c"]
+_PRIVATE += ['ip link set lo up && hostname 127.0.0.2 && exec "$@"', "sh"]
+_AS_A_USER = ["unshare", "--map-user=1000", "--map-group=1000"]
 
 
-@dataclass
-class Launcher:
-    path: Path
-    env: dict[str, str]  # to add to os.environ; its PATH finds this launcher's package first
+def mpi_env(mpi):
+    """Variables under which mpi4py loads this MPI, and its programs are found first."""
+    if mpi == "openmpi4":
+        prefix, library = Path("/usr"), Path(f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}/libmpi.so.40")
+        if not (library.exists() and Path("/usr/bin/orted").exists()):
+            pytest.skip("needs Open MPI 4: apt-get install openmpi-bin")
+    else:
+        prefix = _install(mpi)
+        library = prefix / "lib" / ("libmpi.so.40" if mpi == "openmpi" else "libmpi.so.12")
+    return {"PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}", "MPI4PY_LIBMPI": str(library)}
 
-    def command(self, ranks):
-        return [str(self.path), "-n", str(ranks)]
 
-
-def mpi_launcher(name):
-    package, program = LAUNCHERS[name]
+def _install(package):
     prefix = PEERS / package
     PEERS.mkdir(exist_ok=True)
     with open(PEERS / f"{package}.lock", "w") as lock:
@@ -43,22 +48,32 @@ def mpi_launcher(name):
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--ignore-installed", "--prefix", prefix, package]
             subprocess.run(pip, check=True)
             (prefix / "installed").touch()
-    env = {"PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"}
-    return Launcher(prefix / "bin" / program, env | (_OPEN_MPI_ENV if package == "openmpi" else {}))
+    return prefix
 
 
-def launcher_settings(name, folder):
-    """A model's `mpirun` and `env`. A real mpirun gets a network of its own; workers are reached by Unix socket."""
-    launcher = mpi_launcher(name)
-    library = "libmpi.so.40" if name == "openmpi" else "libmpi.so.12"
-    env = {"PATH": launcher.env["PATH"], "MPI4PY_LIBMPI": str(launcher.path.parents[1] / "lib" / library)}
-    if name == "gforker":
-        return {"mpirun": str(launcher.path), "env": env | {"UCX_TLS": "self,sm"}}
-    private = f"""unshare {"-rn" if os.getuid() else "-n"} sh -c 'ip link set lo up && exec "$@"' sh"""
-    if (trial := subprocess.run(f"{private} true", shell=True, capture_output=True, text=True)).returncode:
-        pytest.skip(f"mpirun listens on every interface, and there is no private network for it: {trial.stderr}")
-    script = write_launcher(folder, name, f'exec {private} {shlex.quote(str(launcher.path))} "$@"')
-    return {"mpirun": script, "env": env}
+def private_python(root=True):
+    """For a model's `python`, when the library spawns the ranks."""
+    return _in_private_network(*([] if root else _AS_A_USER), sys.executable)
+
+
+def private_launcher(mpi, program="mpirun"):
+    """For a model's `mpirun`."""
+    return _in_private_network(f"{mpi_env(mpi)['PATH'].split(os.pathsep)[0]}/{program}")
+
+
+@cache
+def _scripts():
+    return tempfile.TemporaryDirectory(prefix="router-test-mpi-")
+
+
+@cache
+def _in_private_network(*command):
+    if (
+        trial := subprocess.run(shlex.join([*_PRIVATE, *command[:-1], "true"]), shell=True, capture_output=True)
+    ).returncode:
+        pytest.skip(f"MPI opens ports, and there is no private network for it: {trial.stderr.decode()}")
+    folder = tempfile.mkdtemp(dir=_scripts().name)
+    return write_launcher(folder, Path(command[-1]).name, f'exec {shlex.join([*_PRIVATE, *command])} "$@"')
 
 
 def write_launcher(folder, name, body):
@@ -66,3 +81,15 @@ def write_launcher(folder, name, body):
     path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
     return str(path)
+
+
+def listening(pid):
+    """The addresses on which anything in this process's network namespace listens."""
+    found = set()
+    for table in ("tcp", "tcp6", "udp", "udp6"):
+        path = Path(f"/proc/{pid}/net/{table}")
+        for _, local, remote, *_ in map(str.split, path.read_text().splitlines()[1:] if path.exists() else []):
+            if remote.endswith(":0000"):
+                words = bytes.fromhex(local.split(":")[0])
+                found.add(str(ipaddress.ip_address(b"".join(words[n : n + 4][::-1] for n in range(0, len(words), 4)))))
+    return found

@@ -10,38 +10,37 @@ from unittest import mock
 
 from router.model.shape import TRTLLM_MODULES
 from router.model.tokenizer import find_tokenizer
-from tests.support.mpi import launcher_settings, mpi_launcher
+from tests.support.mpi import mpi_env, private_python
 from tests.support.worker import engine_spec
 
 STANDINS = Path(__file__).parents[1] / "standins"
 FLAVOURS = {"1.2": "1.2.1", "1.2-engine": "1.2.1", "1.3": "1.3.0"}
 
 
-def standin_env(flavour="1.2", **settings):
-    """For a worker's process. `flavour` may be a version; `settings` are in the stand-in's _settings.py."""
+def standin_env(flavour="1.2", spawn=False, **settings):
+    """For a worker's process. `flavour` may be a version; `settings` are in the stand-in's _settings.py.
+
+    Unless `spawn` is set, one rank runs in the caller's process, which is quick and needs no MPI.
+    """
     env = {f"TRTLLM_STANDIN_{name.upper()}": str(value) for name, value in settings.items()}
+    env |= {} if spawn else {"TLLM_WORKER_USE_SINGLE_PROCESS": "1"}
     path = os.pathsep.join(filter(None, [str(STANDINS), os.environ.get("PYTHONPATH")]))
     return {"PYTHONPATH": path, "TRTLLM_STANDIN_VERSION": FLAVOURS.get(flavour, flavour)} | env
 
 
-def standin_model(folder, flavour="1.2", standin=(), launcher=None, **settings):
-    """A model's settings for `serve`. `launcher` is from launcher_settings; a group's default is gforker."""
-    launcher = launcher or launcher_settings("gforker", None)
-    env = launcher["env"] | standin_env(flavour, **dict(standin))
-    return {"engine": "trtllm", "model": str(folder), "mpirun": launcher["mpirun"], "env": env} | settings
+def standin_model(folder, flavour="1.2", standin=(), mpi=None, **settings):
+    """A model's settings for `serve`. Its ranks are spawned if it has several, or if `mpi` is one of MPIS."""
+    if not mpi and settings.get("tensor_parallel", 1) * settings.get("pipeline_parallel", 1) > 1:
+        mpi = "openmpi"
+    model = {"engine": "trtllm", "model": str(folder), "env": standin_env(flavour, bool(mpi), **dict(standin))}
+    if mpi:
+        model |= {"env": model["env"] | mpi_env(mpi)} | ({} if "mpirun" in settings else {"python": private_python()})
+    return model | settings
 
 
 def read_records(folder):
     """What each rank was given, by its process id."""
     return {int(path.stem): json.loads(path.read_text()) for path in Path(folder).glob("*.json")}
-
-
-def group_launcher():
-    """A launcher whose `env` makes mpi4py load that launcher's MPI, and keeps the ranks off the network."""
-    launcher = mpi_launcher("gforker")
-    launcher.env |= {"MPI4PY_LIBMPI": str(launcher.path.parents[1] / "lib/libmpi.so.12")}
-    launcher.env |= {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
-    return launcher
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class Request:
 @dataclass
 class Response:
     id: int
-    error: str | None = None
+    error: str | Exception | None = None  # a string is the request's own
     finished: bool = False
     beams: Any = ()
     logprobs: Any = ()
@@ -68,7 +68,8 @@ class Executor:
         self.waiting, self.active, self._stats = [], [], []
         self._changed = threading.Condition()
         self._stopped = False
-        threading.Thread(target=self._loop, daemon=True).start()
+        self.thread = threading.Thread(target=self._loop, daemon=True)
+        self.thread.start()
 
     def submit(self, request):
         """Only what goes wrong after the adapter has been read is the request's own error."""
@@ -114,17 +115,17 @@ class Executor:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self.waiting or self.active or self._stopped)
+                if self._stopped:
+                    return
             time.sleep(_settings.STEP_S)
             self._meet()
             with self._changed:
-                if self._stopped:
-                    return
                 try:
                     responses = self._iterate()
                 except Exception as error:
                     traceback.print_exc()
                     responses, self.active = [Response(request.id, str(error)) for request in self.active], []
-                    self._stopped = not self._built  # PyTorch's loop ends, and nothing says so
+                    self._stopped |= not self._built  # PyTorch's loop ends, and nothing says so
                 self._changed.notify_all()
                 self._respond(responses)
 

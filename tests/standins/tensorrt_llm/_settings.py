@@ -35,8 +35,11 @@ ABORT_POISONS_CACHE = trap("ABORT_POISONS_CACHE", before("1.2.1") or (not OLD an
 STORES_ONLY_PROMPTS = trap("STORES_ONLY_PROMPTS", not before("1.3.0rc27"))  # KV cache manager V2, unless chosen
 SPECULATION_NEEDS_OBJECT = trap("SPECULATION_NEEDS_OBJECT", OLD)
 REPORTS_USAGE = trap("REPORTS_USAGE", not OLD)
+WATCHES_RANKS = trap("WATCHES_RANKS", not OLD)
+SINGLE_PROCESS = os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1"  # upstream's own switch
 
 # The host.
+LOAD_S = _setting("LOAD_S", 0.0)
 STEP_S = _setting("STEP_S", 0.002)
 FIRST_USE_S = _setting("FIRST_USE_S", 0.0)  # reading a new adapter stops everything for this long
 FREE_TOKENS = _setting("FREE_TOKENS", 400_000)  # the GPU's free memory, as KV cache
@@ -47,7 +50,6 @@ RECORD = _setting("RECORD", "")  # a folder where each rank writes what it was g
 
 # Faults that are not upstream's.
 POISON = _setting("POISON", -1)  # a prompt with this token fails the forward pass
-LOCKSTEP = _setting("LOCKSTEP", 0)  # every step waits for every rank, as an all-reduce does
 ROUNDING = _setting("ROUNDING", 0.0)  # how far a score can move when its request shares a batch
 BAD_ALLREDUCE = _setting("BAD_ALLREDUCE", 0)  # without NCCL, a group garbles batched prompts of this many tokens
 _VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")

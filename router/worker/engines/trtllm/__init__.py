@@ -10,13 +10,10 @@ from router.worker.engines.trtllm.engine import TrtllmEngine
 from router.worker.engines.trtllm.setup import Setup
 
 
-def load(spec: EngineSpec, tokenizer: Tokenizer) -> TrtllmEngine | None:
+def load(spec: EngineSpec, tokenizer: Tokenizer) -> TrtllmEngine:
     setup = Setup(spec, library.installed_version())
-    rank = library.own_rank(spec.ranks)
     # The library's blocking calls behave differently on a thread whose event loop is running.
     with ThreadPoolExecutor(1) as thread:
-        if rank > 0:
-            return thread.submit(library.follow_rank_0).result()
         try:
             llm = thread.submit(library.construct, setup).result()
         except SetupError as error:

@@ -1,4 +1,4 @@
-"""Starts the library, on one rank or on all of a group's."""
+"""Starts the library, which spawns its own ranks through MPI, even for one GPU."""
 
 import importlib
 import sys
@@ -7,6 +7,7 @@ from typing import Any
 from router.errors import SetupError
 from router.worker.engines.trtllm.params import sampling_params, trial_job
 from router.worker.engines.trtllm.setup import Setup
+from router.worker.engines.trtllm.watchdog import watching_ranks
 
 
 def installed_version() -> str:
@@ -20,29 +21,9 @@ def installed_version() -> str:
     return str(tensorrt_llm.__version__)
 
 
-def own_rank(ranks: int) -> int:
-    from tensorrt_llm._utils import global_mpi_rank, global_mpi_size
-
-    if (size := global_mpi_size()) != ranks:
-        raise SetupError(
-            f"this worker needs {ranks} MPI rank(s), but is one of {size}. Set `mpirun` to the launcher of the MPI "
-            "that TensorRT-LLM was built with"
-        )
-    return int(global_mpi_rank())
-
-
-def follow_rank_0() -> None:
-    """Run what rank 0's MpiCommSession hands out, until the group ends."""
-    from mpi4py.futures import MPICommExecutor
-
-    with MPICommExecutor():
-        pass
-
-
 def construct(setup: Setup) -> Any:
-    from tensorrt_llm.llmapi import MpiCommSession, llm_args
-
-    spec, args = setup.spec, dict(setup.args)
+    """A SetupError has the library's error as its cause, and in its text both that and the rank's own."""
+    spec = setup.spec
     try:
         llm_class = importlib.import_module("tensorrt_llm._tensorrt_engine" if setup.built else "tensorrt_llm").LLM
     except ModuleNotFoundError as error:
@@ -50,22 +31,30 @@ def construct(setup: Setup) -> Any:
             f"{spec.folder} is a built TensorRT engine, which TensorRT-LLM {setup.version} cannot run. Set `model` "
             "to the checkpoint that it was built from, or `python` to an interpreter with TensorRT-LLM 1.2"
         ) from error
-    if spec.ranks > 1:
-        args["_mpi_session"] = MpiCommSession(n_workers=spec.ranks)
-    sections = {
-        "kv_cache_config": llm_args.KvCacheConfig,
-        "lora_config": llm_args.LoraConfig,
-        "peft_cache_config": llm_args.PeftCacheConfig,
-    }
     try:
-        return llm_class(**args | {name: kind(**args[name]) for name, kind in sections.items() if args.get(name)})
-    except (ValueError, TypeError, RuntimeError) as error:
+        with watching_ranks(spec.ranks):
+            return llm_class(**_with_objects(setup.args))
+    except Exception as error:
         built = f" (built by {spec.shape.build.version})" if spec.shape.build else ""
-        cause = f": {error.__cause__!r}" if error.__cause__ else ""  # a rank's own error
+        cause = f": {error.__cause__!r}" if error.__cause__ else ""
         hint = "; check `engine_args`" if spec.engine_args else ""
         raise SetupError(
             f"TensorRT-LLM {setup.version} did not load {spec.folder}{built}: {error}{cause}{hint}"
         ) from error
+
+
+def _with_objects(args: dict[str, Any]) -> dict[str, Any]:
+    from tensorrt_llm.llmapi import llm_args
+
+    # Later releases have no `from_dict`, and take the dict itself.
+    speculation = getattr(llm_args.DecodingBaseConfig, "from_dict", dict)
+    sections = {
+        "kv_cache_config": llm_args.KvCacheConfig,
+        "lora_config": llm_args.LoraConfig,
+        "peft_cache_config": llm_args.PeftCacheConfig,
+        "speculative_config": lambda **fields: speculation(fields),
+    }
+    return args | {name: make(**args[name]) for name, make in sections.items() if args.get(name)}
 
 
 def measure_kv_cache(llm: Any, setup: Setup) -> int | None:

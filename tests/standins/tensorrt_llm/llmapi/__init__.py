@@ -1,7 +1,6 @@
 from ..sampling_params import GuidedDecodingParams, SamplingParams
 from .llm import LLM, LoRARequest
 from .llm_args import KvCacheConfig
-from .mpi_session import MpiCommSession
 from .result import CompletionOutput, RequestError, RequestOutput
 
 __all__ = [
@@ -10,7 +9,6 @@ __all__ = [
     "GuidedDecodingParams",
     "KvCacheConfig",
     "LoRARequest",
-    "MpiCommSession",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

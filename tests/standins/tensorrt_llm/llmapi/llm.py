@@ -1,6 +1,5 @@
 import dataclasses
 import itertools
-import json
 import os
 import string
 from functools import partial
@@ -10,9 +9,10 @@ from types import SimpleNamespace
 import tokenizers
 
 from .. import _settings
-from .._executor import Executor, Request
+from .._executor import Executor, Request, Response
 from .._model import Model, read
-from .._utils import global_mpi_rank, global_mpi_size
+from .._proxy import Proxy
+from .._worker import load_weights
 from ..sampling_params import SamplingParams
 from .llm_args import ENGINE_ARGS, TORCH_ARGS, KvCacheConfig, LoraConfig, PeftCacheConfig
 from .result import RequestError, RequestOutput, deliver, running_loop
@@ -47,21 +47,6 @@ def _report_usage():
         Path(_settings.RECORD, "usage").touch()
 
 
-def _load_rank(args):
-    assert not running_loop(), "a rank's work must not run inside an event loop"
-    rank = global_mpi_rank()
-    if global_mpi_size() > 1:
-        from mpi4py import MPI
-
-        MPI.COMM_WORLD.barrier()  # so that each rank takes one task
-    if _settings.ON_DEAD_GPU:
-        print("[TensorRT-LLM][INFO] Loading the weights")
-        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-    if _settings.RECORD:
-        record = {"rank": rank, "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"), "args": args}
-        Path(_settings.RECORD, f"{os.getpid()}.json").write_text(json.dumps(record, default=dataclasses.asdict))
-
-
 class BaseLLM:
     _built = False
 
@@ -86,15 +71,10 @@ class BaseLLM:
         # The default is a configuration, so only an explicit None turns graphs off.
         args.cuda_graphs = not self._built and kwargs.get("cuda_graph_config", True) is not None
         self.tokenizer = None if skip_tokenizer_init else Tokenizer(tokenizer or model)
-        given = kwargs | {"model": model, "tensor_parallel_size": tensor_parallel_size, "dtype": dtype}
-        self._start_ranks(given | {"trust_remote_code": trust_remote_code})
+        args.given = kwargs | {"model": model, "tensor_parallel_size": tensor_parallel_size, "dtype": dtype}
+        args.given["trust_remote_code"] = trust_remote_code
         self._ids, self._results = itertools.count(1), {}
-        session = kwargs.get("_mpi_session")
-        meet = partial(session.submit_sync, int) if session and _settings.LOCKSTEP else int
-        try:
-            self._executor = Executor(args, self.tokenizer, partial(deliver, self._results), meet)
-        except Exception as error:
-            raise RuntimeError("Executor worker returned error") from error
+        self._executor = self._start_executor()
         _report_usage()
 
     def _settle(self, model):
@@ -122,16 +102,16 @@ class BaseLLM:
         lora = dataclasses.replace(args.lora_config or LoraConfig(), **build["lora_config"])
         args.lora_config = lora if build["plugin_config"]["lora_plugin"] else None
 
-    def _start_ranks(self, given):
-        ranks = self.args.tensor_parallel_size * self.args.pipeline_parallel_size
-        if session := given.pop("_mpi_session", None):
-            if session.n_workers != ranks:
-                raise ValueError(f"External MPI session has {session.n_workers} workers, not {ranks}")
-            session.submit_sync(_load_rank, given)
-        elif ranks > 1:
-            raise RuntimeError("the stand-in spawns no ranks of its own")
-        elif not running_loop():
-            _load_rank(given)
+    def _start_executor(self):
+        args, respond = self.args, partial(deliver, self._results)
+        if _settings.SINGLE_PROCESS and args.tensor_parallel_size * args.pipeline_parallel_size == 1:
+            load_weights(args, 0)
+            return Executor(args, self.tokenizer, respond, lambda: None)
+
+        def fail_all(error):
+            respond([Response(number, error) for number in list(self._results)])
+
+        return Proxy(args, self.tokenizer, respond, fail_all)
 
     def generate_async(
         self,

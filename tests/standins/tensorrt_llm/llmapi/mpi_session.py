@@ -1,21 +1,27 @@
-from concurrent.futures import ThreadPoolExecutor
+import os
+import socket
+import sys
 
 
-class MpiCommSession:
-    """Real MPI: it works only if the other ranks wait in MPICommExecutor."""
+class MpiPoolSession:
+    """Real MPI: it spawns each rank as a new interpreter."""
 
-    def __init__(self, comm=None, n_workers=1):
+    def __init__(self, n_workers):
         from mpi4py import MPI
-        from mpi4py.futures import MPICommExecutor
+        from mpi4py.futures import MPIPoolExecutor
 
-        comm = comm or MPI.COMM_WORLD
-        if comm.Get_rank() != 0:
-            raise RuntimeError("only rank 0 can start multi-node session")
-        if comm.Get_size() != n_workers:
-            raise ValueError("n_workers must be equal to the number of processes in MPI")
+        assert [name for _, name in socket.if_nameindex()] == ["lo"], "tests spawn ranks only in a private network"
+        if rank := MPI.COMM_WORLD.Get_rank():
+            raise RuntimeError(f"only rank 0 can start multi-node session, got {rank}")
         self.n_workers = n_workers
-        self._executor = MPICommExecutor(comm)
-        self._pools = [ThreadPoolExecutor(1)] + [self._executor.__enter__()] * (n_workers - 1)
+        env = {name: value for name, value in os.environ.items() if name.startswith(("TRTLLM", "TLLM"))}
+        self._pool = MPIPoolExecutor(max_workers=n_workers, path=sys.path, env=env)
 
-    def submit_sync(self, task, *args, **kwargs):
-        return [future.result() for future in [pool.submit(task, *args, **kwargs) for pool in self._pools]]
+    def submit(self, task, *args, **kwargs):
+        return [self._pool.submit(task, *args, **kwargs) for _ in range(self.n_workers)]
+
+    def shutdown(self):
+        self._pool.shutdown()
+
+    def __reduce__(self):
+        raise TypeError("cannot pickle MPI session")

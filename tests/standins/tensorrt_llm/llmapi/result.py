@@ -53,7 +53,7 @@ class RequestOutput:
 
     def _handle(self, response):
         if response.error:
-            raise RequestError(response.error)
+            raise RequestError(response.error) if isinstance(response.error, str) else response.error
         self.finished, self.cached_tokens = response.finished, response.cached_tokens
         for output, (_, tokens, reason) in zip(self.outputs, response.beams, strict=False):
             output.token_ids[:], output.logprobs = tokens, response.logprobs
