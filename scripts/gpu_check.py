@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import gc
+import itertools
 import json
 import os
 import random
@@ -25,6 +27,7 @@ import torch
 import transformers
 import tritonclient.grpc as triton
 import yaml
+from safetensors.torch import load_file, save_file
 from tritonclient.utils import np_to_triton_dtype
 
 from router.supervisor.gpus import find_gpus
@@ -33,7 +36,8 @@ GIB = 2**30
 WORKERS, SLOTS, RANK = 3, 4, 16
 TOLERANCE = 1.0  # in log probability; the reference rounds to bfloat16 too, and in other kernels
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-LLAMA_1B, TINY = (2048, 8192, 16, 32, 8), (64, 128, 2, 4, 2)  # the first has Llama-3.2-1B's layers
+LLAMA_1B, LLAMA_8B, TINY = (2048, 8192, 16, 32, 8), (4096, 14336, 32, 32, 8), (64, 128, 2, 4, 2)
+CATALOGUE, CHATS, LONG_TOKENS = 48, 40, 2200  # the last is more than one slice
 failures = []
 
 
@@ -50,12 +54,12 @@ def wait_for(condition, timeout_s):
     return met
 
 
-def generate_weights(folder, options, adapters):
+def generate_weights(folder, options, adapters, layers=LLAMA_1B, positions=4096):
     """Returns peft's model with the first few adapters, which is the reference."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.tokenizer)
-    sizes = dict(zip(SIZES, TINY if options.cpu else LLAMA_1B, strict=True))
+    sizes = dict(zip(SIZES, TINY if options.cpu else layers, strict=True))
     spread = 3 * sizes["hidden_size"] ** -0.5  # gives logits a spread of 3, near a trained model's
-    config = transformers.LlamaConfig(**sizes, vocab_size=len(tokenizer), max_position_embeddings=4096)
+    config = transformers.LlamaConfig(**sizes, vocab_size=len(tokenizer), max_position_embeddings=positions)
     config.bos_token_id = config.eos_token_id = tokenizer.eos_token_id
     torch.manual_seed(0)
     with torch.device("cpu" if options.cpu else "cuda"):
@@ -115,7 +119,12 @@ class Router:
             wait_for(settled, 600)
             if {worker["state"] for worker in self.workers()} != {"ready"}:
                 raise SystemExit("the workers did not start")
-            print(f"{WORKERS} workers were ready in {time.monotonic() - start_s:.0f} s", flush=True)
+            print(f"{len(self.workers())} worker(s) were ready in {time.monotonic() - start_s:.0f} s", flush=True)
+            for worker in self.workers():
+                test = worker["self_test"]
+                sound = len(test["passed"]) == 2 and not test["switched_off"] and test["seconds"] <= 10
+                found = f"{test['seconds']:.1f} s; an adapter's first use took {test['adapter_load_s']:.3f} s"
+                check(sound, f"{worker['id']} passed its self-test in {found} {test['switched_off'] or ''}")
             yield process
         except BaseException:
             print(log.read_text()[-5000:])
@@ -125,9 +134,9 @@ class Router:
             process.wait()
 
 
-def ask(router, prompt, adapter):
-    """Through tritonclient: the worker that answered, and its 32 tokens."""
-    values = {"input_ids": np.array([prompt], "int32"), "request_output_len": np.array([[32]], "int32")}
+def ask(router, prompt, adapter, tokens=32):
+    """Through tritonclient: the worker that answered, and its tokens."""
+    values = {"input_ids": np.array([prompt], "int32"), "request_output_len": np.array([[tokens]], "int32")}
     values |= {"end_id": np.array([[-1]], "int32"), "exclude_input_in_output": np.array([[True]])}
     values |= {"lora_name": np.array([[adapter]], object)} if adapter else {}
     inputs = [
@@ -211,6 +220,87 @@ def check_serving(router, model, gpu, options):
     check_answers(model, asked, answers)
 
 
+def add_adapter(folder, name, rank):
+    """With a0's modules and spread. peft would take seconds over each on a large model."""
+    config = json.loads((folder / "a0/adapter_config.json").read_text()) | {"r": rank, "lora_alpha": rank}
+    tensors = {}
+    for key, values in load_file(folder / "a0/adapter_model.safetensors").items():
+        shape = (rank, values.shape[1]) if "lora_A" in key else (values.shape[0], rank)
+        spread = float(values[:64, :64].std()) * (RANK / rank) ** 0.25
+        tensors[key] = (torch.randn(shape, device=torch.accelerator.current_accelerator(True)) * spread).bfloat16()
+    (hidden := folder / f".{name}").mkdir()
+    save_file(tensors, hidden / "adapter_model.safetensors")
+    (hidden / "adapter_config.json").write_text(json.dumps(config))
+    hidden.rename(folder / name)
+
+
+def most_at_once(router, work, count):
+    """What `work` returns, and the highest `count` of the worker meanwhile."""
+    with ThreadPoolExecutor(1) as thread:
+        done, most = thread.submit(work), 0
+        while not done.done():
+            most = max(most, count(router.workers()[0]))
+            time.sleep(0.05)
+        return done.result(), most
+
+
+def open_chat(router):
+    """With no limit on its length. It is left after 100 events, as random weights seldom end an answer."""
+    body = {"messages": [{"role": "user", "content": "Hello"}], "stream": True, "ignore_eos": True}
+    url, headers = f"http://127.0.0.1:{router.http}/v1/chat/completions", {"content-type": "application/json"}
+    with urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)) as response:
+        for _ in itertools.islice(response, 200):
+            pass
+
+
+def check_defaults(folder, options, gpu):
+    """One worker with Llama-3.1-8B's layers and context, and no setting but where its adapters are."""
+    generate_weights(folder, options, 1, LLAMA_8B, 131072)
+    for number in range(1, CATALOGUE):
+        add_adapter(folder / "adapters", f"a{number}", RANK)
+    gc.collect()
+    torch.cuda.empty_cache()
+    router = Router(folder, options, gpu)
+    router.model = {"engine": "torch", "model": str(folder / "model"), "gpus": [gpu.index] if gpu else []}
+    router.model |= {"replicas": 1, "adapters": {"dir": str(folder / "adapters")}}
+    if gpu:
+        memory = json.loads(router.run("check", "--json", *router.configure()).stdout)["models"][0]["workers"][0][
+            "memory"
+        ]
+        share = memory["adapters_bytes"] / memory["kv_cache_bytes"]
+        check(
+            share <= 0.1,
+            f"the default slots take {memory['adapters_bytes'] / GIB:.1f} GiB, {share:.1%} of the KV cache",
+        )
+    rng = random.Random(1)
+    asked = [([rng.randrange(100, 30_000) for _ in range(20)], f"a{n}") for n in range(CATALOGUE)]
+    with router.serving(), ThreadPoolExecutor(CATALOGUE + 1) as threads:
+
+        def ask_all(cases):
+            return list(threads.map(lambda each: ask(router, *each), cases))
+
+        ask_all([(prompt, name, 1) for prompt, name in asked])  # reads them in
+        answers, most = most_at_once(router, lambda: ask_all(asked), lambda w: len(w["adapter_tiers"]["running"]))
+        check(most == CATALOGUE, f"{most} adapters ran at once, in {router.workers()[0]['gpu_slots']} slots")
+        add_adapter(folder / "adapters", "large", 64)
+        asked += [(asked[0][0], "large")]
+        answers += ask_all(asked)[-1:]
+        _, most = most_at_once(router, lambda: list(threads.map(open_chat, CHATS * [router])), lambda w: w["in_flight"])
+        kv_tokens = router.workers()[0]["kv_cache_tokens"]
+        check(most == CHATS, f"{most} chats with no `max_tokens` ran at once in {kv_tokens:,} KV tokens")
+        _, long = ask(router, asked[0][0], None, LONG_TOKENS)
+        check(not router.workers()[0]["restarts"], "a rank-64 adapter that came later was served with no restart")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", device_map="cuda" if gpu else "cpu")
+    model, kept = peft.PeftModel.from_pretrained(model, folder / "adapters/a0", "a0"), (0, 1, CATALOGUE - 1, CATALOGUE)
+    for at in kept[1:]:
+        model.load_adapter(folder / "adapters" / asked[at][1], asked[at][1])
+    check_answers(model.eval(), [asked[at] for at in kept], [answers[at] for at in kept])
+    behind = shortfalls(model, asked[0][0], long, None)
+    whole = len(long) == LONG_TOKENS and behind.max() <= TOLERANCE
+    found = f"{np.mean(behind == 0):.1%} are the model's own choice, and the worst is {behind.max():.3f} behind"
+    check(whole, f"of {len(long)} tokens made in slices, {found}")
+
+
 def running(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
@@ -286,6 +376,8 @@ def main():
         else:
             check_plans(router, gpu)
             check_serving(router, model, gpu, options)
+            del model
+            check_defaults(Path(name, "defaults"), options, gpu)
     sys.exit(f"{len(failures)} check(s) failed" if failures else 0)
 
 

@@ -26,5 +26,5 @@ def main() -> None:
     """One Triton- and OpenAI-compatible endpoint for all the GPUs of a host."""
 
 
-for command in (serve.serve, serve.check, *operate.COMMANDS, verify.verify, simulate.simulate):
+for command in (serve.serve, serve.check, serve.doctor, *operate.COMMANDS, verify.verify, simulate.simulate):
     main.add_command(command)

@@ -1,6 +1,7 @@
-"""`serve` and `check`, and the options that say what to serve."""
+"""`serve`, `check` and `doctor`, and the options that say what to serve."""
 
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import click
 
 _PORT = click.IntRange(1, 65535)
 _COUNT = click.IntRange(min=1)
-_OPTIONS = [
+_MODEL_OPTIONS = [
     click.argument("model", required=False),
     click.option("--config", type=click.Path(path_type=Path), help="A YAML file, in place of MODEL."),
     click.option("--model-repository", type=click.Path(path_type=Path), help="A Triton repository, in place of MODEL."),
@@ -22,6 +23,8 @@ _OPTIONS = [
     click.option("--adapter-dir", help="A folder of LoRA adapters, each in a folder named after it."),
     click.option("--tokenizer", help="A hub name or a folder.  [default: the model's own]"),
     click.option("--trust-remote-code", is_flag=True, default=None, help="Run Python code that comes with the model."),
+]
+_SERVER_OPTIONS = [
     click.option("--host", help="[default: 127.0.0.1]"),
     click.option("--http-port", type=_PORT, help="[default: 8000]"),
     click.option("--grpc-port", type=_PORT, help="[default: 8001]"),
@@ -30,14 +33,12 @@ _OPTIONS = [
 ]
 
 
-def _what_to_serve(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+def _options(options: list[Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
 @click.command()
-@_what_to_serve
+@_options(_MODEL_OPTIONS + _SERVER_OPTIONS)
 def serve(**options: Any) -> None:
     """Serve MODEL: a hub name, a checkpoint folder or a built engine folder."""
     from router.cli import serving
@@ -46,10 +47,22 @@ def serve(**options: Any) -> None:
 
 
 @click.command()
-@_what_to_serve
+@_options(_MODEL_OPTIONS + _SERVER_OPTIONS)
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
 def check(as_json: bool, **options: Any) -> None:
     """Show the placement and the memory plan, and start nothing."""
     from router.cli import serving
 
     serving.check(options, as_json)
+
+
+@click.command()
+@_options(_MODEL_OPTIONS)
+def doctor(**options: Any) -> None:
+    """Check this install on one worker, and print a report for a bug.
+
+    With no MODEL, it runs a small one from the hub on TensorRT-LLM. Exits with 1 if a check fails.
+    """
+    from router.cli.doctor import doctor
+
+    raise SystemExit(not doctor(options))

@@ -1,0 +1,161 @@
+"""What `doctor` does: serves one worker for a few minutes, tries it as clients would, and writes a report."""
+
+import json
+import os
+import platform
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from router import __version__
+from router.cli.admin_client import AdminClient
+from router.cli.doctor_checks import CHECKS, Client, Refused
+from router.cli.sources import read_config
+from router.cli.status_view import self_test_lines
+from router.config.schema import Adapters, Config, Listen, Model, Queue
+from router.config.state import ADMIN_TOKEN_VARIABLE
+from router.errors import SetupError
+from router.plan import Plan
+from router.supervisor.planning import make_plan
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LOG_LINES = 30
+_VERSIONS = """
+import contextlib, importlib.metadata, platform
+print("Python", platform.python_version(), end="")
+for name in ("tensorrt_llm", "torch", "transformers", "mpi4py"):
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        print(",", name, importlib.metadata.version(name), end="", flush=True)
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+print(",", *MPI.get_vendor()[:1], ".".join(map(str, MPI.get_vendor()[1])))
+"""
+
+
+def doctor(options: dict[str, Any]) -> bool:
+    """Returns whether all went well. The report is standard output, and grows line by line."""
+    if not any(options[source] for source in ("model", "config", "model_repository")):
+        options = options | {"model": SMALL_MODEL, "engine": options["engine"] or "trtllm"}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that its router is stopped too
+    name, settings = _own_model(read_config(options))
+    _say("router", f"{__version__} on {platform.platform()}, as {'a user' if os.getuid() else 'root'}")
+    _say("worker", _versions(settings))
+    with tempfile.TemporaryDirectory(prefix="trtllm-doctor-") as folder:
+        try:
+            config = _alone(name, settings, Path(folder))
+            with _serving(config, Path(folder)) as client:
+                sound = _run_checks(client)
+        except SetupError as error:
+            _say("FAILED", str(error))
+            sound = False
+        if not sound and (log := Path(folder, "log")).exists():
+            click.echo("\n".join(["The log's last lines:", *log.read_text().splitlines()[-_LOG_LINES:]]))
+    click.echo("No check failed." if sound else "Something failed. Please paste this report into a bug.")
+    return sound
+
+
+def _own_model(config: Config) -> tuple[str, Model]:
+    for name, settings in config.models.items():
+        if settings.model:
+            return name, settings
+    raise SetupError("the config has only other servers, and `doctor` checks the router's own workers")
+
+
+def _versions(settings: Model) -> str:
+    with suppress(OSError, subprocess.SubprocessError):  # planning says what is wrong with the interpreter
+        command, env = [settings.python or sys.executable, "-c", _VERSIONS], os.environ | settings.env
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60).stdout.strip()
+    return "unknown"
+
+
+def _alone(name: str, settings: Model, folder: Path) -> Config:
+    """One worker, on ports and with a store of its own, so that a router beside it is left in peace."""
+    with ExitStack() as held:
+        ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
+    listen = Listen(http_port=ports[0], grpc_port=ports[1], metrics_port=ports[2])
+    queue = Queue(timeout_s=settings.start_timeout_s, no_worker_s=settings.start_timeout_s)
+
+    def config_with(adapters: Adapters | None) -> Config:
+        adapters = adapters and replace(adapters, store=str(folder / "store"))
+        model = replace(settings, replicas=1, adapters=adapters)
+        return Config(models={name: model}, listen=listen, queue=queue)
+
+    try:  # with adapters wherever they can be on, so that the self-test tries them
+        plan = make_plan(config_with(settings.adapters or Adapters()))
+    except SetupError:
+        plan = make_plan(config_with(settings.adapters))
+    _describe(plan)
+    return plan.config
+
+
+def _describe(plan: Plan) -> None:
+    (model,), names = plan.models, [gpu.name for gpu in plan.gpus]
+    spec = model.spec
+    assert spec
+    _say("GPUs", ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names)) or "none")
+    kind = "built engine" if spec.shape.build else spec.shape.model_type
+    layout = f"tensor parallel {spec.tensor_parallel}, pipeline parallel {spec.pipeline_parallel}"
+    _say("model", f"{model.name} ({kind}, {spec.shape.dtype}) on {spec.engine}, {layout}")
+    if spec.engine_args:
+        _say("arguments", json.dumps(spec.engine_args))
+
+
+@contextmanager
+def _serving(config: Config, folder: Path) -> Iterator[Client]:
+    (folder / "router.yaml").write_bytes(msgspec.yaml.encode(config))
+    admin = AdminClient(config.listen.metrics_port, f"http://127.0.0.1:{config.listen.metrics_port}")
+    admin.token = os.urandom(16).hex()
+    env = os.environ | {"XDG_STATE_HOME": str(folder), ADMIN_TOKEN_VARIABLE: admin.token}
+    with (folder / "log").open("w") as log:
+        command = [sys.executable, "-m", "router", "serve", "--config", str(folder / "router.yaml")]
+        process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+    try:
+        start_s = time.monotonic()
+        while not _is_ready(admin):
+            if process.poll() is not None:
+                raise SetupError("the worker did not start")
+            time.sleep(0.2)
+        _say("ok", f"starts, in {time.monotonic() - start_s:.0f} s")
+        yield Client(f"http://127.0.0.1:{config.listen.http_port}", next(iter(config.models)), admin)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _is_ready(admin: AdminClient) -> bool:
+    with suppress(SetupError):
+        return bool(admin.call("GET", "status")["ready"])
+    return False
+
+
+def _run_checks(client: Client) -> bool:
+    worker, sound = client.worker(), True
+    slots = f"{worker['gpu_slots']} slots of rank {worker['slot_rank']}" if worker["gpu_slots"] else "no adapters"
+    _say("limits", f"{worker['kv_cache_tokens']} KV tokens, {worker['host_kv_cache_tokens']} on the host, {slots}")
+    for line in self_test_lines(worker["self_test"]):
+        _say("self-test", line.plain)
+    for what, check in CHECKS.items():
+        try:
+            _say("ok", what + (f": {detail}" if (detail := check(client)) else ""))
+        except Refused as refusal:
+            _say("refused", f"{what}: {refusal}")
+        except (SetupError, OSError) as error:
+            _say("FAILED", f"{what}: {error}")
+            sound = False
+    return sound
+
+
+def _say(label: str, text: str) -> None:
+    click.echo(f"{label:<10}{text}")
