@@ -33,9 +33,14 @@ class Channel:
             return pickle.load(self._reader)
 
 
-def load_weights(args, rank):
+def load_weights(args, rank, mpi=None):
     if _settings.RECORD:
-        record = {"rank": rank, "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"), "args": args.given}
+        record = {
+            "rank": rank,
+            "mpi": mpi,
+            "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "args": args.given,
+        }
         draft = Path(_settings.RECORD, f"{os.getpid()}.draft")
         draft.write_text(json.dumps(record, default=dataclasses.asdict))
         draft.rename(draft.with_suffix(".json"))
@@ -52,7 +57,7 @@ def worker_main(address, args, tokenizer):
     rank = MPI.COMM_WORLD.Get_rank()
     caller, stats = (None, None) if rank else (Channel(socket.create_connection(address)) for _ in range(2))
     try:
-        load_weights(args, rank)
+        load_weights(args, rank, MPI.get_vendor())
         executor, error = None if rank else Executor(args, tokenizer, caller.put, _all_reduce), None
     except Exception as caught:
         print(f"Failed to initialize executor on rank {rank}: {caught}\n{traceback.format_exc()}", flush=True)
