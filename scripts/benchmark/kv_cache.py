@@ -41,16 +41,14 @@ def _show(name, host, traffic):
 
 
 def _turns(seed, rate):
-    """Conversations began before time 0 too, so the rate is steady from the start."""
-    rng, began_s, due = random.Random(seed), -2.0 * TURNS * GAP_S, []
+    """Turns before time 0 are not counted. They bring the rate and the caches to a steady state."""
+    rng, began_s, due = random.Random(seed), -1.0 * TURNS * GAP_S, []
     for conversation in count():
         began_s += rng.expovariate(rate / TURNS)
         while due and due[0][0] < began_s:
             at_s, first_block, tokens = heapq.heappop(due)
-            if at_s >= 0:
-                yield Arrival(
-                    at_s, tokens, ANSWER_TOKENS, blocks=range(first_block, first_block + tokens // BLOCK_TOKENS)
-                )
+            blocks = range(first_block, first_block + tokens // BLOCK_TOKENS)
+            yield Arrival(at_s, tokens, ANSWER_TOKENS, blocks=blocks)
         at_s = began_s
         for turn in range(TURNS):
             heapq.heappush(due, (at_s, conversation << 20, FIRST_TOKENS + turn * TURN_TOKENS))
