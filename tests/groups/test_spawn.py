@@ -126,6 +126,12 @@ def test_ranks_that_cannot_load_give_their_reason(tiny_model):
         assert "Executor worker returned error: MemoryError('no room for the KV cache')" in error
 
 
+def test_a_rank_s_error_at_start_switches_off_its_cause(tiny_model):
+    model = standin_model(tiny_model, standin={"guides_fail": 1}, tensor_parallel=3)
+    with serving({"m": model}, gpu_environment(host(3))) as router:
+        assert router.text() and "vocab_size_padded" in router.log and router.worker("m-0")["restarts"] == 0
+
+
 def test_a_rank_that_is_killed_while_it_loads_ends_the_worker():
     done = subprocess.run([sys.executable, "-c", KILLED_WHILE_LOADING], capture_output=True, text=True)
     assert done.returncode == 1 and "a rank of TensorRT-LLM has ended" in done.stderr

@@ -209,7 +209,7 @@ class Executor:
         batched, args = len(self.active) > 1, self.args
         custom = args.tensor_parallel_size > 1 and getattr(args, "allreduce_strategy", None) != "NCCL"
         if _settings.ON_FAULTY_GPU or (batched and custom and 0 < _settings.BAD_ALLREDUCE <= len(sequence.prompt)):
-            return 4.0
+            return 40.0  # enough to drown the model's own scores
         return _settings.ROUNDING * batched
 
     def _release(self, request):
