@@ -130,8 +130,10 @@ class Router:
             print(log.read_text()[-5000:])
             raise
         finally:
+            processes = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
             process.kill()
             process.wait()
+            psutil.wait_procs(processes, 30)  # they hold the GPU's memory
 
 
 def ask(router, prompt, adapter, tokens=32):
