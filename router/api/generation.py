@@ -104,6 +104,8 @@ class Generator:
         limits, tokens = self.limits, array("I", prompt)
         restarts = sampling.beam_width > 1 or sampling.guide or sampling.features(limits.restart_only)
         resumable_tokens = 0 if restarts else limits.max_prompt_tokens - len(prompt)
+        # An answer may have to wait between slices, which a `pause_s` of 0 forbids.
+        sliced = resumable_tokens >= sampling.max_tokens - 1 and self._pool.config.latency_targets.pause_s > 0
         blocks = hash_blocks(prompt, (caller.cache_scope, slot_key(adapter))) if limits.prefix_cache else ()
         lists: dict[str, Sequence[Sized]] = {
             "stop": sampling.stop,
@@ -124,7 +126,7 @@ class Generator:
                 sequences=sampling.beam_width,
                 blocks=blocks,
                 watched=sampling.beam_width == 1,
-                slice_tokens=SLICE_TOKENS if resumable_tokens >= sampling.max_tokens - 1 else 0,
+                slice_tokens=SLICE_TOKENS if sliced else 0,
                 workers=workers,
                 size_bytes=tokens.itemsize * len(tokens) + _ENTRY_BYTES * entries // n,
             )

@@ -131,7 +131,8 @@ class Replay:
         ticket = Ticket(arrival.at_s, arrival.prompt_tokens, max_tokens, adapter=arrival.adapter, blocks=arrival.blocks)
         ticket.tenant, ticket.priority, ticket.owner = arrival.tenant, arrival.priority, served
         ticket.may_pause = lambda: True
-        ticket.slice_tokens = SLICE_TOKENS if self._host.sliced and self._host.reserves_max_tokens else 0
+        sliced = self._host.sliced and self._host.reserves_max_tokens and self._host.targets.pause_s > 0
+        ticket.slice_tokens = SLICE_TOKENS if sliced else 0
         self.scheduler.submit(ticket)
 
     def _start(self, ticket: Ticket, now: float) -> None:

@@ -207,7 +207,7 @@ async def test_a_requests_own_error_does_not_end_the_worker(load, adapters, monk
 
 
 async def test_each_step_is_one_iteration_and_reports_the_kv_cache(load):
-    engine = load(standin={"step_s": 0.02})
+    engine = load(standin={"step_s": 0.02}, host_kv_cache_tokens=30_000)
     for number in range(4):
         engine.start(job(number, max_tokens=400, cache_salt=f"tenant{number}"))
     while not engine.report().kv_used_tokens:
@@ -245,8 +245,8 @@ async def test_the_longest_prompt_in_the_limits_is_served(load, flavour, build, 
 
 @pytest.mark.parametrize(("free", "got"), [(400_000, 9600), (10_000, 9600), (400, 384)])
 async def test_kv_cache_is_the_planned_size_whatever_is_free_or_else_measured(load, free, got):
-    limits = load(standin={"free_tokens": free}, kv_cache_tokens=9600).limits
-    assert (limits.kv_cache_tokens, limits.max_seq_len) == (got, min(got, 512))
+    limits = load(standin={"free_tokens": free}, kv_cache_tokens=9600, host_kv_cache_tokens=30_000).limits
+    assert (limits.kv_cache_tokens, limits.host_kv_cache_tokens, limits.max_seq_len) == (got, 30_000, min(got, 512))
 
 
 def test_attention_data_parallelism_multiplies_the_room_but_not_the_longest_request(tiny_model, tmp_path):

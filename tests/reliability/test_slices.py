@@ -70,3 +70,9 @@ def test_an_answer_that_cannot_be_continued_keeps_its_whole_reservation(long_mod
         for more in ({}, {"seed": 1}, {"seed": 2}):
             Reader(router, "completions", **ask, **more)
         wait_for(lambda: (router.workers[0]["in_flight"], router.status()["queued"]) == (2, 1), "one seed to wait")
+
+
+def test_where_answers_may_never_pause_none_is_sliced(long_model):
+    model = sim(long_model, 1, engine_args={"step_s": 0.02}, kv_cache_tokens=400_000, max_seq_len=131_072)
+    with serving({"tiny": model}, latency_targets={"pause_s": 0}) as router, open_chat(router):
+        assert wait_for(lambda: router.workers[0]["kv_used_tokens"], "a report") == 131_072

@@ -150,7 +150,8 @@ class Executor:
                 responses.append(self._response(request))
         self.active = [request for request in self.active if not request.sequence.finished]
         if self._built or self.args.enable_iter_perf_stats:
-            cache = {"maxNumBlocks": self._cache.blocks, "usedNumBlocks": self._used(), "tokensPerBlock": BLOCK}
+            most, free = self._cache.blocks + self._cache.host_blocks, self._cache.blocks - self._used()
+            cache = {"maxNumBlocks": most, "freeNumBlocks": free, "usedNumBlocks": most - free, "tokensPerBlock": BLOCK}
             self._stats.append({"kvCacheStats": cache, "inflightBatchingStats": {"numCtxTokens": context_tokens}})
         return responses
 

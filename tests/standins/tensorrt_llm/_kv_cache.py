@@ -17,7 +17,7 @@ class KvCache:
         self.blocks = (
             int(min([_settings.FREE_TOKENS * config.free_gpu_memory_fraction, *filter(None, limits)])) // BLOCK
         )
-        self._host_blocks = (config.host_cache_size or 0) // token_bytes // BLOCK
+        self.host_blocks = (config.host_cache_size or 0) // token_bytes // BLOCK
         if not self.blocks:
             raise MemoryError("no room for the KV cache")
 
@@ -62,7 +62,7 @@ class KvCache:
             self._by_age.move_to_end(entry)
 
     def evict(self, used_blocks):
-        while len(self._by_age) > self.blocks + self._host_blocks - used_blocks:
+        while len(self._by_age) > self.blocks + self.host_blocks - used_blocks:
             (parent, block), _ = self._by_age.popitem(last=False)
             del self._children[parent][block]
 

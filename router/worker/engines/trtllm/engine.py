@@ -13,7 +13,7 @@ from router.worker.engines.base import Fault, Tokens
 from router.worker.engines.trtllm import params
 from router.worker.engines.trtllm.bad_words import BadWords, as_text
 from router.worker.engines.trtllm.gate import Gate
-from router.worker.engines.trtllm.library import kv_tokens
+from router.worker.engines.trtllm.library import free_kv_tokens
 from router.worker.engines.trtllm.setup import CUDA_GRAPHS, PREFIX_CACHE, Setup
 
 STATS_EVERY_S = 0.5
@@ -189,7 +189,8 @@ class TrtllmEngine:
             before = self._responses
             await asyncio.sleep(STATS_EVERY_S)
             if records := await asyncio.to_thread(self._llm.get_stats, timeout=0.05):
-                self._kv_used_tokens = kv_tokens(records, "usedNumBlocks")
+                if (free := free_kv_tokens(records)) is not None and (size := self.limits.kv_cache_tokens):
+                    self._kv_used_tokens = max(0, size - free * self._setup.caches)
                 prefilled = any((record.get("inflightBatchingStats") or {}).get("numCtxTokens") for record in records)
                 if prefilled and self._responses == before:  # a long prompt's chunks are progress with no response
                     self._responses += 1

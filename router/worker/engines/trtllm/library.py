@@ -61,10 +61,11 @@ def measure_kv_cache(llm: Any, setup: Setup) -> int | None:
     """The cache can be smaller than was asked for. Only statistics tell, and there are none before a request."""
     job = trial_job(setup)
     llm.generate_async(job.prompt, sampling_params=sampling_params(job, setup, None)).result()
-    return kv_tokens(llm.get_stats(timeout=2), "maxNumBlocks")
+    return free_kv_tokens(llm.get_stats(timeout=2))
 
 
-def kv_tokens(records: list[dict[str, Any]], blocks: str) -> int | None:
-    """One of the newest record's counts of blocks, in tokens."""
+def free_kv_tokens(records: list[dict[str, Any]]) -> int | None:
+    """On the GPU, by the newest record. Its counts of all blocks and of used ones include the host tier."""
     cache = (records[-1].get("kvCacheStats") if records else None) or {}
-    return cache[blocks] * cache["tokensPerBlock"] if blocks in cache and cache.get("tokensPerBlock") else None
+    known = cache.get("maxNumBlocks") and cache.get("tokensPerBlock") and "freeNumBlocks" in cache
+    return cache["freeNumBlocks"] * cache["tokensPerBlock"] if known else None

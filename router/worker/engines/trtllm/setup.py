@@ -39,6 +39,8 @@ class Setup:
         # Before 1.3, a replayed graph takes no adapter, so every token after the first would be the base model's.
         graphs = spec.engine_args.get("cuda_graph_config", None if self._old and spec.slots else {})
         self.cuda_graphs = not self.built and graphs is not None and CUDA_GRAPHS not in spec.switched_off
+        # With attention data parallelism each rank has a batch and a KV cache, and a request uses one rank's.
+        self.caches = spec.tensor_parallel // spec.attention_parallel
         self.args = _merge(self._defaults(), spec.engine_args)
         self._switch_off()
         self._check()
@@ -130,15 +132,13 @@ class Setup:
             seq_len, batch = min(seq_len, spec.shape.max_seq_len), _least(batch, build.max_batch_size)
             packed = self._plugins.get("context_fmha") and self._plugins.get("remove_input_padding")
             prompt = _least(seq_len, prompt, build.max_num_tokens, None if packed else build.max_input_len)
-        # With attention data parallelism each rank has a batch and a cache of this size, and a request uses one rank's.
-        copies = spec.tensor_parallel // spec.attention_parallel
         return Limits(
-            max_batch_size=copies * batch,
+            max_batch_size=self.caches * batch,
             max_seq_len=seq_len,
             max_prompt_tokens=_least(seq_len - 1, None if args["enable_chunked_prefill"] else prompt),
             vocab_size=spec.shape.vocab,
-            kv_cache_tokens=kv_tokens and copies * kv_tokens,
-            host_kv_cache_tokens=copies * spec.host_kv_cache_tokens if cache.get("host_cache_size") else 0,
+            kv_cache_tokens=kv_tokens and self.caches * kv_tokens,
+            host_kv_cache_tokens=self.caches * spec.host_kv_cache_tokens if cache.get("host_cache_size") else 0,
             prefix_cache=self._reuses_blocks,
             prefill_chunk_tokens=prompt if args["enable_chunked_prefill"] else None,
             **sizes.slot_limits(spec, args, self.cuda_graphs),
