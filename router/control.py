@@ -73,6 +73,7 @@ class Replace(Struct, tag=True):
     address: str | None
     fault: str | None = None  # None: it was planned, so no backoff is due
     rank: int = 0  # from now on its processes must load adapters of this rank
+    afresh: bool = False  # but first, go back to the planned slots, and try again what was switched off
 
 
 class Reload(Struct, tag=True):

@@ -129,6 +129,7 @@ class Limits(Struct, kw_only=True):
     slot_rank: int = 0  # what one slot holds; an adapter of a higher rank takes several
     max_rank: int = 0  # the highest that this process can load
     adapter_lifetime: int | None = None  # in slots: the memory for all the adapters that this process ever loads
+    lifetime_rank: int = 0  # what one of those slots holds, where that is not `slot_rank`
     adapter_load_s: float | None = None  # how long an adapter's first use held up the self-test
     beam_widths: tuple[int, ...] = (1,)
     max_logprobs: int = 20  # alternatives for each token
@@ -141,6 +142,9 @@ class Limits(Struct, kw_only=True):
     def slots(self, adapter: Weights | None) -> int:
         return slots_for(adapter.rank, self.slot_rank) if adapter else 0
 
+    def lifetime_slots(self, adapter: Weights | None) -> int:
+        return slots_for(adapter.rank, self.lifetime_rank or self.slot_rank) if adapter else 0
+
     def refusal(self, adapter: Weights) -> str | None:
         """Why this engine cannot serve the adapter, apart from `max_rank`, which a new process may raise."""
         for part in adapter.parts:
@@ -148,7 +152,7 @@ class Limits(Struct, kw_only=True):
                 return f"it changes the model's {part}, which this engine would get wrong: {self.refused_parts[part]}"
         if not self.gpu_slots:
             return "this engine runs without adapters"
-        if (slots := self.slots(adapter)) > (self.adapter_lifetime or slots):
+        if (slots := self.lifetime_slots(adapter)) > (self.adapter_lifetime or slots):
             return f"its rank of {adapter.rank} takes {slots} slots, and `adapters.lifetime` is {self.adapter_lifetime}"
         return None
 

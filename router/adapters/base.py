@@ -24,6 +24,7 @@ class Base:
     modules: list[str]  # empty: any
     half: bool = False  # the engine computes in float16
     enabled: bool = True
+    every_layer: bool = False  # the engine fails on an adapter that leaves a layer out
 
     def check_rank(self, rank: int) -> None:
         if rank < 1:
@@ -65,4 +66,10 @@ def read_base(settings: Adapters, spec: EngineSpec | None) -> Base:
     if spec.slots is None:
         return Base(None, None, [], enabled=False)
     dtype = spec.shape.dtype if spec.dtype == "auto" else spec.dtype
-    return Base(read_linears(spec), spec.slots.max_rank, spec.slots.modules, half=dtype == "float16")
+    return Base(
+        read_linears(spec),
+        spec.slots.max_rank,
+        spec.slots.modules,
+        half=dtype == "float16",
+        every_layer=spec.engine == "trtllm",
+    )

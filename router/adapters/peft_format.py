@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save_file
 
 from router.adapters.base import FLOATS, Array, Base
 from router.adapters.folders import PEFT, Incomplete
@@ -103,6 +104,23 @@ def parts(folder: Path) -> tuple[str, ...]:
     """Those of the model that a checked adapter changes."""
     with safe_open(folder / PEFT.weights, "np") as file:
         return tuple(sorted(set(map(part_of, file.keys()))))
+
+
+def fill_layers(folder: Path, base: Base) -> None:
+    """Gives a checked adapter one module of zeros in each layer that it leaves out, which changes no answer."""
+    linears = base.linears or {}
+    with safe_open(folder / PEFT.weights, "np") as file:
+        paths = {name.removeprefix(PREFIX).rsplit(".", 2)[0] for name in file.keys()}  # noqa: SIM118
+    layers, module = {place(path)[0] for path in paths}, place(min(paths))[1]
+    blank = {layer: path for path in linears for layer, name in [place(path)] if name == module and layer not in layers}
+    if blank:
+        tensors, rank = load_file(folder / PEFT.weights), read_options(folder).r
+        dtype = next(iter(tensors.values())).dtype
+        for path in blank.values():
+            tensors[f"{PREFIX}{path}.lora_A.weight"] = np.zeros((rank, linears[path][0]), dtype)
+            tensors[f"{PREFIX}{path}.lora_B.weight"] = np.zeros((linears[path][1], rank), dtype)
+        (folder / PEFT.weights).unlink()  # it may be a hard link to the stored original
+        save_file(tensors, folder / PEFT.weights, {"format": "pt"})
 
 
 def read_pairs(folder: Path, options: Options, base: Base) -> Iterator[tuple[str, Array, Array]]:

@@ -96,6 +96,8 @@ class Snapshots:
                 raise Incomplete("its weights are gone from the store")
             key, is_peft = digest[:32], (staged / PEFT.weights).exists()
             parts = peft_format.parts(staged) if is_peft else ()
+            if is_peft and self.base.every_layer:
+                peft_format.fill_layers(staged, self.base)
             weights = Weights(int(digest[:16], 16) >> 1, str(self._store.snapshot(key)), rank, parts)
             return Version(Adapter(name, key, weights, is_peft), rank, size_of(staged))
 

@@ -45,7 +45,9 @@ class Generator:
     def __init__(self, pool: Pool, names: Mapping[str, str]) -> None:
         if pool.hello is None or pool.encoder is None:
             raise pool.unavailable()
-        self.limits: Limits = pool.hello.limits
+        # Each worker may measure a KV cache of its own size, and a request must fit whichever it gets.
+        known = (worker.limits for worker in pool.workers.values() if worker.limits)
+        self.limits: Limits = min(known, key=lambda limits: limits.max_seq_len, default=pool.hello.limits)
         self.end_ids = pool.hello.end_ids
         self._pool = pool
         self._encoder = pool.encoder

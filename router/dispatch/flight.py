@@ -60,7 +60,7 @@ class Flight:
         self.pauses = 0
         self.pause_s = 0.0  # the longest
         self._progressed = False  # in this attempt
-        self._pause_over_s: float | None = None  # where the gap before its next token counts as a pause, if longer
+        self._pause_over_s: float | None = None  # a longer wait for its next token is counted as a pause
         self._strikes = 0
         self._timer: asyncio.TimerHandle | None = None
 

@@ -57,15 +57,17 @@ class Roster:
             worker.hold("leaving")
             pool.spawn(self._retire(worker))
 
-    async def renew(self, worker: Worker) -> None:
-        """Drain it, and return once a new process has taken its place."""
+    async def renew(self, worker: Worker, afresh: bool = False) -> None:
+        """Drain it, and return once a new process has taken its place. `afresh` forgets what earlier ones learnt."""
         async with self._one_at_a_time:
             if "leaving" in worker.holds or worker.process is None:
                 return
             try:
                 await worker.drain("renewal")
                 before = worker.process
-                worker.replace()
+                if afresh:
+                    self.rank = max((flight.ticket.rank for flight in self._pool.flights), default=0)
+                worker.replace(afresh=afresh)
                 while worker.process.restarts == before.restarts or worker.load is None or "warming" in worker.holds:
                     await worker.next_change()
                     if "leaving" in worker.holds:

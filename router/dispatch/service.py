@@ -142,7 +142,7 @@ class Service:
             if names or len(foreign) == len(workers):
                 raise invalid(f"{foreign[0]} is an existing server, which the router did not start; drain it instead")
         for worker in workers:
-            await worker.pool.roster.renew(worker)
+            await worker.pool.roster.renew(worker, afresh=True)
             worker.hold("operator", False)
             self._remember_drained()
 

@@ -43,7 +43,8 @@ class Warmth:
 
     def pinned_slots(self, worker: Worker) -> int:
         """What a new process of the worker would spend of its lifetime budget before it served anything."""
-        return sum(worker.limits.slots(adapter.weights) for adapter in self._pinned.values()) if worker.limits else 0
+        limits = worker.limits
+        return sum(limits.lifetime_slots(adapter.weights) for adapter in self._pinned.values()) if limits else 0
 
     def name(self, key: str) -> str:
         return self._recent[key].name if key in self._recent else key
@@ -141,7 +142,7 @@ def _can_load(worker: Worker, adapter: Adapter) -> bool:
     if not (load and weights and worker.limits) or worker.refusal(weights) or worker.needs_rank(weights.rank):
         return False
     unseen = load.capacity.adapter_lifetime and slot_key(adapter) not in load.adapters_seen
-    return not unseen or worker.limits.slots(weights) <= load.lifetime_left
+    return not unseen or worker.limits.lifetime_slots(weights) <= load.lifetime_left
 
 
 def _send(worker: Worker, adapter: Adapter, pin: bool) -> None:

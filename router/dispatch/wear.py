@@ -42,6 +42,6 @@ def _most_spent(pool: "Pool", workers: list[Worker]) -> Load | None:
         ticket = next(iter(tickets))
         if ticket.adapter and not any(load.may_run(ticket) for load in scheduler.loads.values()):
             for load in spent:
-                if load.serves(ticket) and load.lifetime_left < load.slots(ticket) <= fresh[load]:
+                if load.serves(ticket) and load.lifetime_left < load.lifetime_slots(ticket) <= fresh[load]:
                     return load
     return None

@@ -88,10 +88,10 @@ class Worker:
         self.changed.clear()
         await self.changed.wait()
 
-    def replace(self, fault: str | None = None, suspects: bool = True) -> None:
+    def replace(self, fault: str | None = None, suspects: bool = True, afresh: bool = False) -> None:
         self.detach(fault or "it was replaced", suspects)
         rank = self.pool.roster.rank if self.needs_rank(self.pool.roster.rank) else 0
-        self.pool.tell(Replace(self.id, self.process.address if self.process else None, fault, rank))
+        self.pool.tell(Replace(self.id, self.process.address if self.process else None, fault, rank, afresh))
 
     def detach(self, reason: str, suspects: bool = True) -> None:
         self._lose_flights(reason, suspects)
@@ -176,7 +176,8 @@ class Worker:
                 host_slots=limits.host_slots,
                 adapter_lifetime=limits.adapter_lifetime,
                 slot_rank=limits.slot_rank,
-                # If it was started for a rank and fell short, what waits for it gets its refusal, and waits no more.
+                lifetime_rank=limits.lifetime_rank,
+                # If it failed to start with wider slots, waiting requests must reach it to get their refusal.
                 max_rank=None if limits.outranked_by(self.asked_rank) else limits.max_rank,
                 adapter_load_s=limits.adapter_load_s,
                 answer_cache=limits.answer_cache,

@@ -65,6 +65,11 @@ class LoraPool:
         return ceil(values / self._row)
 
 
+def keeps_cuda_graphs(spec: EngineSpec, mended: bool) -> bool:
+    """Beside adapters. Before 1.3, a replayed graph takes no adapter, so decoding would use the base model."""
+    return mended and not spec.shape.build and spec.engine_args.get("cuda_graph_config", {}) is not None
+
+
 def lora_config(spec: EngineSpec, slots: Slots, cuda_graphs: bool) -> dict[str, Any]:
     """The smallest pools that hold the slots, with the user's own `lora_config` on top."""
     own, build = spec.engine_args.get("lora_config") or {}, spec.shape.build

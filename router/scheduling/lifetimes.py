@@ -53,7 +53,7 @@ class Lifetimes:
 
     def allows(self, load: "Load", ticket: Ticket) -> bool:
         """Whether a worker that has not seen the ticket's adapter should take it."""
-        slots = load.slots(ticket)
+        slots = load.lifetime_slots(ticket)
         if slots > load.lifetime_left:
             return False
         if ticket.urgent or not any(holder.serves(ticket) for holder in self._holders.get(ticket.adapter, ())):

@@ -32,6 +32,7 @@ class Capacity:
     host_slots: int | None = None
     adapter_lifetime: int | None = None  # slots, for all the adapters that it is ever given
     slot_rank: int = 0  # what one slot holds; 0 where every adapter takes one
+    lifetime_rank: int = 0  # the same for `adapter_lifetime`, where it differs
     max_rank: int | None = None
     adapter_load_s: float | None = None
     answer_cache: bool = True  # the prefix cache keeps the tokens that it made too
@@ -134,8 +135,14 @@ class Load:
     def slots(self, ticket: Ticket) -> int:
         return slots_for(ticket.rank, self.capacity.slot_rank)
 
+    def lifetime_slots(self, ticket: Ticket) -> int:
+        return slots_for(ticket.rank, self.capacity.lifetime_rank or self.capacity.slot_rank)
+
     def has_slot(self, ticket: Ticket) -> bool:
-        """One is enough, or narrow adapters would take each slot as it freed. The engine waits for the others."""
+        """A wide adapter starts on one free slot, and waits in the engine for the rest.
+
+        If it waited here for all of them, narrow adapters would take each slot as it freed.
+        """
         return not ticket.adapter or self.adapters.admits(ticket.adapter)
 
     def fits(self, ticket: Ticket) -> bool:
@@ -211,7 +218,7 @@ class Load:
             if not ticket.pausable:
                 self.fixed[ticket.adapter] += 1
             self._count_lone_slots()
-            self._lifetimes.spend(self, ticket.adapter, self.slots(ticket))
+            self._lifetimes.spend(self, ticket.adapter, self.lifetime_slots(ticket))
 
     def next_slice(self, ticket: Ticket, now: float) -> None:
         """It always goes on. If the KV cache is then overbooked, it waits in the engine and nothing new starts here."""

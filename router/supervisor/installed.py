@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from router.config.schema import Model
 from router.errors import SetupError
-from router.model import releases
+from router.model import lora_pool, releases
 from router.plan import EngineSpec
 
 _FAILURES = OSError, subprocess.SubprocessError, ValueError, IndexError
@@ -64,7 +64,7 @@ def find_library(spec: EngineSpec, settings: Model) -> Library:
     if spec.engine != "trtllm":
         return Library()
     mended = releases.parse(find_installed(settings).trtllm_version) >= releases.MENDED
-    graphs = not spec.shape.build and spec.engine_args.get("cuda_graph_config", {} if mended else None) is not None
+    graphs = lora_pool.keeps_cuda_graphs(spec, mended)
     return Library(mended=mended, cuda_graphs=graphs, keeps_gpu_copies=not mended, keeps_host_copies=True)
 
 

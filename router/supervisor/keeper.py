@@ -39,6 +39,9 @@ def main(run_folder: str, *command: str) -> int:
 def _keep_to_loopback() -> None:
     from router.supervisor.loopback import confine_children  # only our own workers have this package on their path
 
+    # CUDA runs this setuid program when its driver's module is not loaded yet, which it could not under the filter.
+    with suppress(OSError):
+        subprocess.run(["nvidia-modprobe", "-u", "-c=0"], stdin=subprocess.DEVNULL, capture_output=True)
     try:
         confine_children()
     except OSError as error:

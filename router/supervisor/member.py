@@ -57,6 +57,7 @@ class Member:
         self._has_served = False
         self._fault: str | None = None
         self._switched_off: dict[str, str] = {}  # what its processes have found to fail
+        self._found_cause = False  # the last process added to that
         self._asked_rank = 0  # the highest that the router has asked its slots to hold
         self._rank = self._served_rank = 0  # what its next process gets, and what the last one that served had
         self._asked = asyncio.Event()  # to be replaced, or to go
@@ -73,9 +74,11 @@ class Member:
             log.info("%s is ready", self.plan.id)
             self._publish()
 
-    def replace(self, fault: str | None = None, rank: int = 0) -> None:
+    def replace(self, fault: str | None = None, rank: int = 0, afresh: bool = False) -> None:
         """End its process, if it has one; and start the next now, unless it is leaving or at fault."""
         self._fault = fault
+        if afresh:
+            self._switched_off, self._rank, self._asked_rank, self._served_rank = {}, 0, 0, 0
         if rank > self._asked_rank:
             self._rank = self._asked_rank = rank
         self._asked.set()
@@ -99,7 +102,6 @@ class Member:
     async def run(self) -> None:
         backoff, failed_starts = Backoff(), 0
         while not self.process.leaving:
-            known = set(self._switched_off)
             try:
                 ending = await self._run_once()
             except (OSError, SetupError) as error:  # a full disk, say, or no memory for a new process
@@ -107,8 +109,8 @@ class Member:
             if self.process.leaving:
                 return
             if self._asked.is_set() and self._fault is None:
-                failed_starts, self._switched_off = 0, {}
-            elif self._switched_off.keys() - known:
+                failed_starts = 0
+            elif self._found_cause:
                 continue  # it has found the cause itself, so this is still its first start
             else:
                 failed_starts = 0 if self._ready_s else failed_starts + 1
@@ -130,7 +132,9 @@ class Member:
         self._lines.clear()
         self._errors.clear()
         self._ready_s = self._fault = None
-        self._has_served &= not process.stale
+        self._found_cause = False
+        if process.stale:
+            self._has_served, self._switched_off = False, {}
         self._launched_with, process.stale = self._launch_settings(), False
         process.rank, start = self._asked_rank, next(_starts)
         command, address = worker_command(self.model, self._amended_plan(), self._run_folder, start)
@@ -146,7 +150,9 @@ class Member:
             timer.cancel()
         self._tree = process.pid = process.address = None
         with suppress(FileNotFoundError):
-            self._switched_off |= msgspec.json.decode((self._run_folder / f"{start}.retry").read_bytes())
+            found = msgspec.json.decode((self._run_folder / f"{start}.retry").read_bytes())
+            self._found_cause = bool(found.keys() - self._switched_off.keys())
+            self._switched_off |= found
         for path in self._run_folder.glob(f"{start}.*"):
             path.unlink()
         return ending
@@ -203,7 +209,6 @@ def _widened(slots: Slots, rank: int) -> Slots:
     rank = min(slots.max_rank, -(-rank // _RANK_STEP) * _RANK_STEP)
     if rank <= slots.rank:
         return slots
-    gpu, host, lifetime = (
-        count and max(1, count * slots.rank // rank) for count in (slots.gpu, slots.host, slots.lifetime or 0)
-    )
-    return replace(slots, rank=rank, gpu=gpu, host=host, lifetime=lifetime or None)
+    gpu, host = (max(1, count * slots.rank // rank) for count in (slots.gpu, slots.host))
+    # The copies that a process never frees are as large as each adapter is, whatever the slots.
+    return replace(slots, rank=rank, gpu=gpu, host=host, lifetime_rank=slots.rank)

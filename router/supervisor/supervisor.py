@@ -153,9 +153,9 @@ class Supervisor:
                     self._settle(reason)
                 case Ready(worker, address) if worker in self.members:
                     self.members[worker].ready(address)
-                case Replace(worker, address, fault, rank) if worker in self.members:
+                case Replace(worker, address, fault, rank, afresh) if worker in self.members:
                     if self.members[worker].process.address == address:
-                        self.members[worker].replace(fault, rank)
+                        self.members[worker].replace(fault, rank, afresh)
                 case Drained():
                     self._drained = message
                 case Reload():

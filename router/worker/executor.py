@@ -103,7 +103,7 @@ class Executor:
         if reason := self._refusal(adapter):
             return Failure(job.id, f"the adapter cannot be served: {reason}", client_fault=True)
         lifetime = limits.adapter_lifetime
-        if lifetime and adapter.id not in seen and sum(seen.values()) + limits.slots(adapter) > lifetime:
+        if lifetime and adapter.id not in seen and sum(seen.values()) + limits.lifetime_slots(adapter) > lifetime:
             return Failure(job.id, f"this worker's memory for adapters is used up (`adapters.lifetime`: {lifetime})")
         return None
 
@@ -115,7 +115,7 @@ class Executor:
 
     def _start(self, job: Job) -> None:
         if job.adapter:
-            self._adapters_seen[job.adapter.id] = self._engine.limits.slots(job.adapter)
+            self._adapters_seen[job.adapter.id] = self._engine.limits.lifetime_slots(job.adapter)
         self._start_slice(_Running(job, Answer(job, self._tokenizer)))
 
     def _start_slice(self, running: _Running) -> None:

@@ -13,7 +13,6 @@ from tests.support.files import smol_folder, write_tiny_model
 from tests.support.trtllm import FLAVOURS, standin_imported, standin_spec
 from tests.support.worker import engine_spec
 
-GRAPHS = {"engine_args": {"cuda_graph_config": {}}}
 CHUNKED = {"max_seq_len": 2048, "engine_args": {"max_num_tokens": 256}}
 
 
@@ -41,15 +40,19 @@ async def test_a_sound_library_passes_though_batches_round_differently(on_standi
     assert not limits.self_test.switched_off and not limits.refused_parts
 
 
-@pytest.mark.parametrize(
-    ("flavour", "changes"), [("1.2", GRAPHS), ("1.3", {"standin": {"graphs_drop_adapters": 1}})], ids=["asked", "new"]
-)
-async def test_graphs_that_drop_adapters_are_switched_off(on_standin, flavour, changes):
-    with pytest.raises(TryWithout, match="left out after the first token") as caught:
-        await on_standin(flavour, **changes)
-    limits = await on_standin(flavour, switched_off=caught.value.switched_off, **changes)
+@pytest.mark.parametrize("graphs", [{}, {"max_batch_size": 8}, {"batch_sizes": [1]}])
+async def test_graphs_that_drop_adapters_are_switched_off(on_standin, graphs):
+    changes = {"standin": {"graphs_drop_adapters": 1}, "engine_args": {"cuda_graph_config": graphs}}
+    with pytest.raises(TryWithout, match="without CUDA graphs") as caught:
+        await on_standin("1.3", **changes)
+    limits = await on_standin("1.3", switched_off=caught.value.switched_off, **changes)
     assert list(limits.self_test.switched_off) == ["CUDA graphs"]
     assert len(limits.self_test.passed) == 2 and not limits.refused_parts
+
+
+async def test_on_1_2_no_setting_brings_graphs_back_beside_adapters(on_standin):
+    result = (await on_standin(engine_args={"cuda_graph_config": {"batch_sizes": [2]}})).self_test
+    assert len(result.passed) == 2 and not result.switched_off
 
 
 @pytest.mark.parametrize(("model_type", "parts"), [("mistral", ["MLP"]), ("qwen3_moe", ["attention", "MLP"])])
@@ -161,19 +164,21 @@ async def test_a_real_model_on_an_engine_that_skips_mlp_weights_refuses_only_tho
     assert ["attention" in check for check in engine.limits.self_test.passed] == [True]
 
 
-def test_probes_keep_to_the_text_models_last_layers_and_to_the_modules_allowed(tiny_model, tmp_path):
+def test_probes_have_every_layer_of_the_text_model_but_stay_small_and_keep_to_the_modules_allowed(tiny_model, tmp_path):
     from safetensors.numpy import load_file
 
     spec = engine_spec("trtllm", tiny_model, slots=Slots(gpu=1, host=1, rank=4, max_rank=4, modules=["o_proj", "w2"]))
     linears = {f"model.layers.{n}.self_attn.{name}": (8, 8) for n in range(3) for name in ("o_proj", "q_proj")}
     linears |= {"vision_tower.layers.1.self_attn.o_proj": (8, 8)}
-    linears |= {f"model.layers.{n}.moe.experts.0.w2": (5 << 20, 8) for n in range(2)}
+    linears |= {f"model.layers.{n}.moe.experts.{k}.w2": (3 << 20, 8) for n in range(2) for k in range(2)}
     probes = write_probes(spec, linears, tmp_path)
     names = {
         part: sorted(load_file(f"{probe.folder}/adapter_model.safetensors"))[::2] for part, probe in probes.items()
     }
     assert names == {
         "attention": [f"base_model.model.model.layers.{n}.self_attn.o_proj.lora_A.weight" for n in range(2)],
-        "expert": ["base_model.model.model.layers.1.moe.experts.0.w2.lora_A.weight"],
+        "expert": [
+            f"base_model.model.model.layers.{n}.moe.experts.{k}.w2.lora_A.weight" for n, k in ("00", "10", "11")
+        ],
     }
     assert all(probe.rank == 4 and probe.id in PROBE_IDS for probe in probes.values())

@@ -181,6 +181,15 @@ def test_log_probabilities_that_would_slow_every_step_are_refused(tiny_model, tm
     assert ("128 MiB" in Setup(spec, "1.2.1").limits(None).refused.get("logprobs", "")) == refused
 
 
+async def test_the_library_is_never_given_more_than_its_kv_cache_holds(load):
+    engine, most = load("1.3", kv_cache_tokens=512), 0
+    running = asyncio.create_task(run(engine, *(job(n, max_tokens=200) for n in range(4))))
+    while not running.done():
+        most = max(most, len(engine._llm._executor.active))
+        await asyncio.sleep(0.001)
+    assert most == 2 and [len(tokens) for tokens in running.result().values()] == 4 * [200]
+
+
 async def test_a_built_engine_runs_one_beam_width_at_a_time(load):
     engine = load("1.2-engine", max_beam_width=3)
     ended = await run(engine, *(job(n, beam_width=width) for n, width in enumerate([1, 3, 2, 1])))

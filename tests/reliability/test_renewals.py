@@ -7,7 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from router.config.schema import LatencyTargets
 from router.plan import Slots
+from router.scheduling.load import Capacity
+from router.scheduling.scheduler import Scheduler
+from router.scheduling.ticket import Ticket
 from router.supervisor.member import _widened
 from tests.support.files import write_adapter
 from tests.support.gpus import gpu_environment, host
@@ -61,6 +65,8 @@ def test_a_wider_adapter_outwaits_a_lone_workers_restart_and_no_request_is_lost(
         assert running.text == later.text == narrow != wide.text
         assert (router.workers[0]["restarts"], router.workers[0]["gpu_slots"]) == (1, before["gpu_slots"] // 4)
         assert "replacing tiny-0: an adapter of rank 30" in router.log
+        router.cli("restart")
+        assert router.workers[0]["gpu_slots"] == before["gpu_slots"]
 
 
 def test_workers_get_wider_slots_one_at_a_time(tiny_model, tmp_path):
@@ -97,5 +103,14 @@ def test_a_worker_that_cannot_start_with_wider_slots_goes_back_and_refuses_the_a
 def test_wider_slots_take_no_more_memory():
     slots = Slots(gpu=48, host=96, rank=16, max_rank=60, modules=[], lifetime=3)
     assert _widened(slots, 9) == slots
-    assert _widened(slots, 17) == Slots(gpu=32, host=64, rank=24, max_rank=60, modules=[], lifetime=2)
-    assert _widened(slots, 59) == Slots(gpu=12, host=25, rank=60, max_rank=60, modules=[], lifetime=1)
+    assert _widened(slots, 17) == Slots(gpu=32, host=64, rank=24, max_rank=60, modules=[], lifetime=3, lifetime_rank=16)
+    assert _widened(slots, 59) == Slots(gpu=12, host=25, rank=60, max_rank=60, modules=[], lifetime=3, lifetime_rank=16)
+
+
+def test_after_widening_a_narrow_adapter_spends_no_more_of_the_lifetime_than_before():
+    scheduler = Scheduler(LatencyTargets(), "cost")
+    load = scheduler.add_worker("0", Capacity(gpu_slots=12, adapter_lifetime=8, slot_rank=64, lifetime_rank=16))
+    load.open = True
+    for rank in (16, 64):
+        scheduler.submit(Ticket(0.0, 10, 10, adapter=str(rank), rank=rank))
+    assert len(scheduler.assign(0.0).started) == 2 and (load.lifetime_left, load.adapters.free_slots) == (3, 10)

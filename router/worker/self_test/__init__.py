@@ -31,7 +31,10 @@ async def self_test(engine: Engine, spec: EngineSpec, folder: Path) -> None:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             await _check_adapters(runner, write_probes(spec, engine.linears(), Path(scratch)), result)
     if limits.prefix_cache:
-        await _check_cache(runner, result, start_s + BUDGET_S)
+        try:
+            await _check_cache(runner, result, start_s + BUDGET_S)
+        except JobFailed as failure:
+            raise SetupError(f"the engine failed a request within its limits: {failure}") from failure
     off = result.switched_off
     limits.refused_parts = {part: how for part in PARTS if (how := off.get(ADAPTERS) or off.get(f"{part} adapters"))}
     for feature, how in off.items():
@@ -55,7 +58,7 @@ async def _check_adapters(runner: Runner, probes: dict[str, Weights], result: Se
             how = f"a request with {part} weights stops the engine: {error}"
             raise TryWithout(feature if result.passed else ADAPTERS, how) from error
         how = f"adapters' {part} weights {verdict.value}"
-        if verdict is Verdict.IGNORED_IN_DECODING:
+        if verdict not in (Verdict.RIGHT, Verdict.IGNORED):  # some prefill was right
             _try_without_cause(runner.engine, "adapters in decoding", how)
         if verdict is Verdict.RIGHT:
             result.passed.append(how)

@@ -14,12 +14,14 @@ from router.worker.self_test.runner import Runner
 _PROMPTS, _PROMPT_TOKENS = 12, 3
 # By the last token every job is decoding. An engine may take another path while some job is still in prefill.
 _ANSWER_TOKENS = 3
+_TRIES_ALONE = 6
 
 
 class Verdict(Enum):
     RIGHT = "change the answer in prefill and in decoding, alone and batched with the base model"
     IGNORED = "have no effect on the answer"
     IGNORED_IN_DECODING = "are left out after the first token"
+    WRONG_ALONE = "give other tokens to a request that runs by itself"
     WRONG_IN_BATCH = "give other tokens when batched with the base model"
     LEAKED = "change the base model's answers in the same batch"
 
@@ -41,17 +43,26 @@ class AdapterCheck:
 
     async def judge(self, probe: Weights) -> Verdict:
         base = self._base = self._base or await self._answers(None)
-        alone = await self._answers(probe)
-        if not _most(own[0] != plain[0] for own, plain in zip(alone, base, strict=True)):
+        batch = await self._answers(probe)
+        if not _most(own[0] != plain[0] for own, plain in zip(batch, base, strict=True)):
             return Verdict.IGNORED
         # Prefill is now known to apply the adapter, so it can say what decoding should have made.
-        due, plain = await self._last_by_prefill(alone, probe), await self._last_by_prefill(alone, None)
-        if not _most(own[-1] == right for own, right, wrong in zip(alone, due, plain, strict=True) if right != wrong):
+        due, plain = await self._last_by_prefill(batch, probe), await self._last_by_prefill(batch, None)
+        if not _most(own[-1] == right for own, right, wrong in zip(batch, due, plain, strict=True) if right != wrong):
             return Verdict.IGNORED_IN_DECODING
-        together = await self._answers(probe, None)
-        if not _agree(together[0::2], alone):
+        if not await self._repeats_alone(probe, batch):
+            return Verdict.WRONG_ALONE
+        mixed = await self._answers(probe, None)
+        if not _agree(mixed[0::2], batch):
             return Verdict.WRONG_IN_BATCH
-        return Verdict.RIGHT if _agree(together[1::2], base) else Verdict.LEAKED
+        return Verdict.RIGHT if _agree(mixed[1::2], base) else Verdict.LEAKED
+
+    async def _repeats_alone(self, probe: Weights, answers: list[list[int]]) -> bool:
+        """An engine may have graphs for small batches only. A fault spoils every answer, so one good one will do."""
+        for prompt, answer in zip(self._prompts[:_TRIES_ALONE], answers, strict=False):
+            if await self._runner.finish(self._runner.start(prompt, _ANSWER_TOKENS, probe)) == [answer]:
+                return True
+        return False
 
     async def _answers(self, *adapters: Weights | None) -> list[list[int]]:
         runner = self._runner

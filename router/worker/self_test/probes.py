@@ -26,7 +26,7 @@ def write_probes(spec: EngineSpec, linears: Linears, folder: Path) -> dict[str, 
     half = (spec.shape.dtype if spec.dtype == "auto" else spec.dtype) == "float16"
     usable = {path: sizes for path, sizes in linears.items() if _is_usable(path, modules, spec.shape.layers)}
     for part, number in zip(PARTS, PROBE_IDS, strict=True):
-        if own := _last_layers({path: sizes for path, sizes in usable.items() if part_of(path) == part}, rank):
+        if own := _thinned({path: sizes for path, sizes in usable.items() if part_of(path) == part}, rank):
             _write(folder / part, own, rank, _FLOAT16_GAIN if half else _GAIN)
             probes[part] = Weights(number, str(folder / part), rank, (part,))
     return probes
@@ -38,16 +38,15 @@ def _is_usable(path: str, modules: list[str], layers: int) -> bool:
     return in_model and (not modules or name in modules)
 
 
-def _last_layers(linears: Linears, rank: int) -> Linears:
-    """As many whole layers as fit, and at least one."""
+def _thinned(linears: Linears, rank: int) -> Linears:
+    """The last layers whole, as far as they fit. The others keep one module, as an engine may need every layer."""
     layers: dict[int, Linears] = {}
     for path, sizes in linears.items():
         layers.setdefault(place(path)[0] or 0, {})[path] = sizes
     kept: Linears = {}
-    for layer in sorted(layers, reverse=True):
-        if kept and rank * sum(map(sum, (kept | layers[layer]).values())) > _MOST_VALUES:
-            break
-        kept |= layers[layer]
+    for _, modules in sorted(layers.items(), reverse=True):
+        fits = not kept or rank * sum(map(sum, (kept | modules).values())) <= _MOST_VALUES
+        kept |= modules if fits else dict([min(modules.items(), key=lambda module: sum(module[1]))])
     return kept
 
 

@@ -24,6 +24,7 @@ class Adapter:
     rank: int
     pages: int
     effect: int  # what it does to every token's keys and values; 0 is nothing
+    layers: frozenset[int]
 
 
 class Adapters:
@@ -71,7 +72,9 @@ class Adapters:
                 effect = zlib.crc32(f"{found[1]}{module}".encode() + change.astype("float32").tobytes(), effect)
         self._keep_copies([values for _, _, values in modules])
         local = [rank * self._model.widths[module] for layer, module, _ in modules if layer < self._stage_layers]
-        return Adapter(request.lora_int_id, rank, self._pages(local), effect)
+        return Adapter(
+            request.lora_int_id, rank, self._pages(local), effect, frozenset(module[0] for module in modules)
+        )
 
     def _keep_copies(self, sizes):
         self.host_bytes += (

@@ -183,10 +183,14 @@ class Executor:
 
     def _forward(self, batch):
         """Returns how many tokens of prompts it computed."""
-        graph = self.args.cuda_graphs and all(request.prefilled for request in batch)
+        graph = len(batch) in self.args.graph_sizes and all(request.prefilled for request in batch)
         dropped = graph and _settings.GRAPHS_DROP_ADAPTERS
         if (adapters := _adapters(batch)) and not dropped:
             assert not self._model.adapters_fail, "layer_idx is required for lora"
+            layers = set().union(*(request.adapter.layers for request in batch if request.adapter))
+            missing = set(range(self._model.layers)) - layers
+            if _settings.NEEDS_EVERY_LAYER and not self._built and layers and missing:
+                raise KeyError(min(missing))
             assert not graph or len(adapters) <= self.adapters.max_loras, (
                 "Currently do not support batch with more LoRA task ID than loRA slot size!"
             )

@@ -30,6 +30,7 @@ OLD = before("1.3.0rc0")
 # Traps of a version. Those of a model are in _model.py.
 HAS_SAMPLER_TYPE = trap("HAS_SAMPLER_TYPE", before("1.3.0rc26"))
 GRAPHS_DROP_ADAPTERS = trap("GRAPHS_DROP_ADAPTERS", OLD)
+NEEDS_EVERY_LAYER = trap("NEEDS_EVERY_LAYER", OLD)  # a layer looks itself up among the batch's adapters
 LEAKS_ON_GPU = trap("LEAKS_ON_GPU", before("1.3.0rc13"))
 ABORT_POISONS_CACHE = trap("ABORT_POISONS_CACHE", before("1.2.1") or (not OLD and before("1.3.0rc11")))
 STORES_ONLY_PROMPTS = trap("STORES_ONLY_PROMPTS", not before("1.3.0rc27"))  # KV cache manager V2, unless chosen

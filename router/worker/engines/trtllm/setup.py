@@ -6,7 +6,7 @@ from typing import Any
 
 from router.errors import SetupError
 from router.messages import Limits
-from router.model import releases
+from router.model import lora_pool, releases
 from router.model.shape import read_json
 from router.plan import EngineSpec
 from router.worker.engines.base import TryWithout
@@ -36,9 +36,8 @@ class Setup:
         self._old = self.built or releases.parse(version) < releases.MENDED
         self._plugins = read_json(Path(spec.folder, "config.json")).get("build_config", {}).get("plugin_config", {})
         self.built_block_tokens: int = self._plugins.get("tokens_per_block", 32)
-        # Before 1.3, a replayed graph takes no adapter, so every token after the first would be the base model's.
-        graphs = spec.engine_args.get("cuda_graph_config", None if self._old and spec.slots else {})
-        self.cuda_graphs = not self.built and graphs is not None and CUDA_GRAPHS not in spec.switched_off
+        graphs = lora_pool.keeps_cuda_graphs(spec, mended=not self._old)
+        self.cuda_graphs = graphs and CUDA_GRAPHS not in spec.switched_off  # beside adapters
         # With attention data parallelism each rank has a batch and a KV cache, and a request uses one rank's.
         self.caches = spec.tensor_parallel // spec.attention_parallel
         self.args = _merge(self._defaults(), spec.engine_args)
@@ -77,9 +76,9 @@ class Setup:
         return args | sizes.memory_args(spec, self.cuda_graphs)
 
     def _switch_off(self) -> None:
-        """What has failed stays off, whatever `engine_args` say."""
+        """What gives wrong answers, or has failed, is off, whatever `engine_args` say."""
         args, off = self.args, self.spec.switched_off
-        if not (self.built or self.cuda_graphs):
+        if self.spec.slots and not (self.built or self.cuda_graphs):
             args["cuda_graph_config"] = None
         if GUIDES in off:
             args["guided_decoding_backend"] = None
@@ -87,7 +86,7 @@ class Setup:
             no_reuse = {"enable_block_reuse": False, "host_cache_size": 0}
             args["kv_cache_config"] = (args["kv_cache_config"] or {}) | no_reuse
         if CPP_SAMPLER in off:
-            del args["sampler_type"]
+            args.pop("sampler_type", None)
 
     def blame(self, error: BaseException) -> TryWithout | None:
         """The feature that kept the model from loading, if the library's error points to one that is on."""

@@ -60,6 +60,7 @@ def slot_limits(spec: EngineSpec, args: dict[str, Any], cuda_graphs: bool) -> di
         "slot_rank": slots.rank,
         "max_rank": slots.max_rank,
         "adapter_lifetime": slots.lifetime,
+        "lifetime_rank": slots.lifetime_rank,
     }
 
 

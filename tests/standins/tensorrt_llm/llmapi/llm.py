@@ -69,7 +69,9 @@ class BaseLLM:
         self.args = args = SimpleNamespace(**known | kwargs, model=model, tensor_parallel_size=tensor_parallel_size)
         self._settle(Model(model))
         # The default is a configuration, so only an explicit None turns graphs off.
-        args.cuda_graphs = not self._built and kwargs.get("cuda_graph_config", True) is not None
+        graphs = None if self._built else kwargs.get("cuda_graph_config", {})
+        sizes = [] if graphs is None else graphs.get("batch_sizes") or [*range(1, 32), *range(32, 129, 32)]
+        args.graph_sizes = [size for size in sizes if size <= (graphs.get("max_batch_size") or size)]
         self.tokenizer = None if skip_tokenizer_init else Tokenizer(tokenizer or model)
         args.given = kwargs | {"model": model, "tensor_parallel_size": tensor_parallel_size, "dtype": dtype}
         args.given["trust_remote_code"] = trust_remote_code
