@@ -110,6 +110,7 @@ class SelfTest(Struct, kw_only=True):
 
     seconds: float = 0.0
     passed: list[str] = []
+    skipped: list[str] = []
     switched_off: dict[str, str] = {}  # a feature -> how it failed
 
 

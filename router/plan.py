@@ -19,7 +19,7 @@ class Slots(Struct, kw_only=True):
     max_rank: int  # the highest that is served
     modules: list[str]  # PEFT's names, such as q_proj; empty means any linear module
     lifetime: int | None = None  # in slots: the memory for all adapters ever loaded, where an engine never frees one
-    lifetime_rank: int = 0  # what a slot of `lifetime` holds, if slots have been widened since it was planned
+    lifetime_rank: int = 0  # what a slot of `lifetime` holds, where that is less than `rank`
 
     @property
     def largest(self) -> int:

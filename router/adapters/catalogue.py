@@ -23,6 +23,7 @@ from router.adapters.store import Key, Record, Store, link_files
 from router.adapters.turns import Turns
 from router.config.schema import Adapters
 from router.errors import Code, RequestError, SetupError, invalid, quote
+from router.messages import Weights
 from router.model.files import fetch
 from router.plan import EngineSpec
 
@@ -87,8 +88,8 @@ class Catalogue:
     def names(self) -> list[str]:
         return sorted(key for key in self._entries() if isinstance(key, str))
 
-    def describe(self) -> list[AdapterInfo]:
-        found = [entry.info() for entry in self._entries().values() if entry.source != "inline" or entry.size]
+    def describe(self, refusal: Callable[[Weights], str | None] = lambda _: None) -> list[AdapterInfo]:
+        found = [entry.info(refusal) for entry in self._entries().values() if entry.source != "inline" or entry.size]
         return sorted(found, key=lambda info: (info.source == "inline", info.name))
 
     async def by_name(self, name: str) -> Adapter:

@@ -1,6 +1,6 @@
 """What the catalogue knows of one name or task id."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from router.adapters.adapter import Adapter, AdapterInfo, Source
 from router.adapters.snapshots import Fill, Snapshots, Version
 from router.adapters.store import Key
 from router.errors import Code, RequestError, quote
+from router.messages import Weights
 
 
 @dataclass(slots=True, eq=False)
@@ -40,8 +41,9 @@ class Entry:
             snapshots.disown(self.version.adapter.key)
         self.version, self.error = version, error
 
-    def info(self) -> AdapterInfo:
+    def info(self, refusal: Callable[[Weights], str | None]) -> AdapterInfo:
         version = self.version
+        weights = version.adapter.weights if version else None
         return AdapterInfo(
             name=label(self.key),
             source=self.source,
@@ -50,7 +52,7 @@ class Entry:
             version=version.adapter.key if version else None,
             rank=version.rank if version else None,
             bytes=self.size or (version.size if version else None),
-            error=self.error,
+            error=self.error or (refusal(weights) if weights else None),
         )
 
 

@@ -100,7 +100,7 @@ class Admin:
 
     async def _list_adapters(self, request: web.Request) -> object:
         pools = [self.pool(request)] if "model" in request.query else self._service.pools.values()
-        return {pool.name: pool.catalogue.describe() for pool in pools}
+        return {pool.name: pool.catalogue.describe(pool.refusal) for pool in pools}
 
     async def _add_adapter(self, request: web.Request) -> object:
         order: _NewAdapter = parse_json(await read_body(request), _NewAdapter)

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import signal
 import socket
 import subprocess
@@ -30,7 +31,8 @@ from router.plan import Plan
 from router.supervisor.planning import make_plan
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_LOG_LINES = 30
+_LOG_LINES = 50
+_SECRET = re.compile(r'("\w*(?:token|key|secret|password)": )"(?:[^"\\]|\\.)*"', re.IGNORECASE)
 _VERSIONS = """
 import contextlib, importlib.metadata, platform
 print("Python", platform.python_version(), end="")
@@ -46,31 +48,46 @@ print(",", *MPI.get_vendor()[:1], ".".join(map(str, MPI.get_vendor()[1])))
 
 def doctor(options: dict[str, Any]) -> bool:
     """Returns whether all went well. The report is standard output, and grows line by line."""
-    if not any(options[source] for source in ("model", "config", "model_repository")):
-        options = options | {"model": SMALL_MODEL, "engine": options["engine"] or "trtllm"}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that its router is stopped too
-    name, settings = _own_model(read_config(options))
+    if any(options[source] for source in ("model", "config", "model_repository")):
+        name, settings = _own_model(read_config(options))
+    else:
+        name, settings = _own_model(
+            read_config(options | {"model": SMALL_MODEL, "engine": options["engine"] or "trtllm"})
+        )
+        if settings.engine == "trtllm":  # in short chunks, its prompts are long enough to be cancelled in prefill
+            settings.engine_args = {"max_num_tokens": 1024}
     _say("router", f"{__version__} on {platform.platform()}, as {'a user' if os.getuid() else 'root'}")
     _say("worker", _versions(settings))
     with tempfile.TemporaryDirectory(prefix="trtllm-doctor-") as folder:
+        config, switched_off = _alone(name, settings, Path(folder)), []
         try:
-            config = _alone(name, settings, Path(folder))
             with _serving(config, Path(folder)) as client:
-                sound = _run_checks(client)
+                switched_off, sound = list(client.worker()["self_test"]["switched_off"]), _run_checks(client)
         except SetupError as error:
             _say("FAILED", str(error))
             sound = False
-        if not sound and (log := Path(folder, "log")).exists():
-            click.echo("\n".join(["The log's last lines:", *log.read_text().splitlines()[-_LOG_LINES:]]))
-    click.echo("No check failed." if sound else "Something failed. Please paste this report into a bug.")
+        if not sound:
+            click.echo("\n".join(["The log's last lines:", *_last_lines(Path(folder, "log"))]))
+    but = f", but it runs without {', '.join(switched_off)}" if switched_off else ""
+    click.echo(f"No check failed{but}." if sound else "Something failed. Please paste this report into a bug.")
     return sound
 
 
+def _last_lines(log: Path) -> list[str]:
+    """Each once, without its time, as a failed start is repeated."""
+    stamped = re.findall(r"^\d\d:\d\d:\d\d (.*)", log.read_text(errors="replace"), re.MULTILINE)
+    return list({re.sub(r"\d+", "", line): line for line in stamped}.values())[-_LOG_LINES:]
+
+
 def _own_model(config: Config) -> tuple[str, Model]:
-    for name, settings in config.models.items():
-        if settings.model:
-            return name, settings
-    raise SetupError("the config has only other servers, and `doctor` checks the router's own workers")
+    own = {name: settings for name, settings in config.models.items() if settings.model and settings.engine != "sim"}
+    if not own:
+        raise SetupError("`doctor` checks the router's own workers on a real model: `engine: trtllm` or `torch`")
+    first, *others = own
+    if others:
+        click.echo(f"Checking {first} only; give a config with one model to check another.", err=True)
+    return first, own[first]
 
 
 def _versions(settings: Model) -> str:
@@ -109,7 +126,7 @@ def _describe(plan: Plan) -> None:
     layout = f"tensor parallel {spec.tensor_parallel}, pipeline parallel {spec.pipeline_parallel}"
     _say("model", f"{model.name} ({kind}, {spec.shape.dtype}) on {spec.engine}, {layout}")
     if spec.engine_args:
-        _say("arguments", json.dumps(spec.engine_args))
+        _say("arguments", _SECRET.sub(r'\1"..."', json.dumps(spec.engine_args)))
 
 
 @contextmanager

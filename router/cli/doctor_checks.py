@@ -14,6 +14,7 @@ from router.cli.admin_client import AdminClient
 from router.errors import SetupError
 
 _PROMPT = "The capital of France is"
+_PROMPT_TOKENS = 16  # at most
 _LONG_TOKENS = 2200  # more than the router asks an engine for at once
 
 
@@ -29,6 +30,9 @@ class Client:
 
     def worker(self) -> dict[str, Any]:
         return dict(self.admin.call("GET", "status")["workers"][0])
+
+    def longest(self, tokens: int) -> int:
+        return min(tokens, int(self.worker()["max_seq_len"]) - _PROMPT_TOKENS)
 
     def events(self, **fields: Any) -> Iterator[dict[str, Any]]:
         """Of a streamed completion, greedy unless `fields` say otherwise."""
@@ -89,29 +93,35 @@ def _schema(client: Client) -> None:
 
 
 def _long_answer(client: Client) -> str:
-    start_s = time.monotonic()
-    *_, last = client.events(max_tokens=_LONG_TOKENS, ignore_eos=True)
-    _expect((made := last["usage"]["completion_tokens"]) == _LONG_TOKENS, f"it made {made} tokens of {_LONG_TOKENS}")
-    return f"{1000 * (time.monotonic() - start_s) / made:.1f} ms a token"
+    start_s, count = time.monotonic(), client.longest(_LONG_TOKENS)
+    _expect_whole(client.events(max_tokens=count, ignore_eos=True), count)
+    return f"{count} tokens, at {1000 * (time.monotonic() - start_s) / count:.1f} ms each"
 
 
-def _under_load(client: Client) -> None:
-    result = client.admin.call("POST", "verify", {})
-    _expect(result["verdict"] == "passed", "; ".join(each["message"] for each in result["findings"][:3]))
+def _under_load(client: Client) -> str:
+    findings = client.admin.call("POST", "verify", {})["findings"]
+    # One that names no worker is about an adapter's files, and not about the install.
+    faults = [each["message"] for each in findings if each["worker"]]
+    _expect(not faults, "; ".join(faults[:3]))
+    return "; ".join(each["message"] for each in findings[:3])
 
 
 def _killed_rank(client: Client) -> str:
-    before = client.worker()
-    events, worker = client.events(max_tokens=500, ignore_eos=True), psutil.Process(before["pid"])
+    before, count = client.worker(), client.longest(500)
+    events, worker = client.events(max_tokens=count, ignore_eos=True), psutil.Process(before["pid"])
     next(events)
     # A rank is the largest process. It is this command's own, by way of the router that it started.
     max(worker.children(recursive=True) or [worker], key=lambda process: process.memory_info().rss).kill()
     start_s = time.monotonic()
-    *_, last = events
-    _expect((made := last["usage"]["completion_tokens"]) == 500, f"the answer ended after {made} tokens of 500")
+    _expect_whole(events, count)
     client.text()  # the first answer may have ended before the kill
     _expect(client.worker()["pid"] != before["pid"], "the worker was not replaced")
     return f"in {time.monotonic() - start_s:.0f} s"
+
+
+def _expect_whole(events: Iterator[dict[str, Any]], count: int) -> None:
+    *_, last = events
+    _expect((made := last["usage"]["completion_tokens"]) == count, f"the answer ended after {made} tokens of {count}")
 
 
 def _expect(met: bool, otherwise: str) -> None:

@@ -7,7 +7,7 @@ from router.plan import Plan, WorkerPlan
 
 _GPU = ("index", "mig", "uuid", "name", "total_bytes", "free_bytes")
 _LIMITS = ("tensor_parallel", "pipeline_parallel", "max_batch_size", "max_seq_len", "kv_cache_tokens")
-_SLOTS = ("gpu", "host", "lifetime", "rank", "max_rank", "modules")
+_SLOTS = ("gpu", "host", "lifetime", "lifetime_rank", "rank", "max_rank", "modules")
 _MEMORY = ("weights_bytes", "runtime_bytes", "adapters_bytes", "kv_cache_bytes")
 _HOST_MEMORY = ("host_adapters_bytes", "host_kv_cache_bytes")
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 _COLOURS = {"ready": "green", "starting": "yellow", "draining": "yellow", "backoff": "red", "failed": "red"}
 _COLUMNS = {"id": "Worker", "state": "State", "pid": "PID", "gpus": "GPUs", "url": "URL", "in_flight": "In flight"}
-_COLUMNS |= {"served": "Served", "restarts": "Restarts", "adapter_tiers": "Adapters"}
+_COLUMNS |= {"served": "Served", "restarts": "Restarts", "slots": "Slots", "adapter_tiers": "Adapters"}
 _MOST_NAMES = 8
 _PLACES = {"gpu": ", already on the GPU", "host": ", loaded from host memory", "disk": ", loaded from disk"}
 
@@ -35,6 +35,7 @@ def plain(value: object, style: str = "") -> Text:
 
 def worker_table(workers: list[dict[str, Any]], brief: bool = False) -> Table:
     """Columns that are empty for every worker are left out."""
+    workers = [worker | {"slots": _slots(worker)} for worker in workers]
     cells = {key: [_cell(key, worker.get(key), brief) for worker in workers] for key in _COLUMNS}
     shown = {key: column for key, column in cells.items() if any(column)}
     return table((_COLUMNS[key] for key in shown), zip(*shown.values(), strict=True))
@@ -53,6 +54,10 @@ def status_view(status: dict[str, Any], brief: bool = False) -> Group:
 def self_test_lines(result: dict[str, Any]) -> list[Text]:
     lines = [plain(f"switched off: {feature}; {how}", "yellow") for feature, how in result["switched_off"].items()]
     lines += [plain(f"passed: {check}") for check in result["passed"]]
+    lines += [
+        plain(f"not checked, as no prompt is long enough or time is short: {check}") for check in result["skipped"]
+    ]
+    lines += [plain(f"refuses {feature}: {why}") for feature, why in result["refused"].items()]
     lines.append(plain(f"reused after a cancel: {result['reused_after_cancel']}"))
     return lines + [plain(f"an adapter's first use: {_ms(result['adapter_load_s'])}")] * bool(result["adapter_load_s"])
 
@@ -105,6 +110,10 @@ def _cell(key: str, value: Any, brief: bool) -> Text:
             return plain(", ".join(f"{len(value[tier])} {tier}" for tier in ("gpu", "host") if value[tier]))
         return plain("\n".join(f"{tier}: {_some(value[tier])}" for tier in ("gpu", "host", "disk") if value[tier]))
     return plain(",".join(map(str, value)) if key == "gpus" else value, _COLOURS[value] if key == "state" else "")
+
+
+def _slots(worker: dict[str, Any]) -> str:
+    return f"{worker['gpu_slots']} of rank {worker['slot_rank']}" if worker.get("slot_rank") else ""
 
 
 def _some(names: list[str]) -> str:

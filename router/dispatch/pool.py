@@ -17,7 +17,7 @@ from router.dispatch.totals import Totals
 from router.dispatch.warmth import Warmth
 from router.dispatch.worker import Worker
 from router.errors import Code, RequestError, invalid, quote
-from router.messages import Hello
+from router.messages import Hello, Weights
 from router.model.encoder import Encoder
 from router.plan import ModelPlan
 from router.request import Receiver, Request
@@ -76,6 +76,11 @@ class Pool:
     def offering(self, name: str) -> frozenset[str]:
         """The servers that have a model or an adapter of this name."""
         return frozenset(w.id for w in self.workers.values() if name in w.models or name in w.adapters)
+
+    def refusal(self, adapter: Weights) -> str | None:
+        """Why no worker can serve the adapter, if none can."""
+        reasons = [worker.refusal(adapter) for worker in self.workers.values() if worker.limits]
+        return reasons[0] if reasons and all(reasons) else None
 
     def connect(self, address: str, watcher: Watcher) -> Backend:
         return self._wiring.connect(address, watcher, self)

@@ -64,6 +64,7 @@ def _worker(worker: Worker) -> dict[str, Any]:
         "host_slots": load.capacity.host_slots if load else None,
         "slot_rank": limits.slot_rank if limits and limits.gpu_slots else None,
         "max_batch_size": load.capacity.max_batch_size if load else None,
+        "max_seq_len": limits.max_seq_len if limits else None,
         "kv_cache_tokens": load.capacity.kv_cache_tokens if load else None,
         "host_kv_cache_tokens": limits.host_kv_cache_tokens if limits else None,
         "kv_used_tokens": kv_used_tokens(worker),
@@ -75,5 +76,5 @@ def _worker(worker: Worker) -> dict[str, Any]:
 
 def _self_test(limits: Limits) -> dict[str, Any]:
     reuse = "prompts and answers" if limits.answer_cache else "prompts" if limits.prefix_cache else "nothing"
-    measured = {"reused_after_cancel": reuse, "adapter_load_s": limits.adapter_load_s}
+    measured = {"reused_after_cancel": reuse, "adapter_load_s": limits.adapter_load_s, "refused": limits.refused}
     return dict(msgspec.to_builtins(limits.self_test or SelfTest())) | measured

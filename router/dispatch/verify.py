@@ -89,14 +89,20 @@ class _Run:
             return []
         for name in dict.fromkeys(names or self._some_adapters()):
             try:
-                adapters.append(await catalogue.by_name(name))
+                adapter = await catalogue.by_name(name)
             except RequestError as error:
                 if names:
                     raise
                 self.find(Finding("unchecked", "", str(error)))
-            else:
-                catalogue.hold(adapters[-1])
-                holds.callback(catalogue.release, adapters[-1])
+                continue
+            if adapter.weights and (reason := self.pool.refusal(adapter.weights)):
+                if names:
+                    raise invalid(f"adapter {name!r} cannot be served: {reason}")
+                self.result.notes.append(f"Adapter {name!r} is not served, so it was left out: {reason}.")
+                continue
+            adapters.append(adapter)
+            catalogue.hold(adapter)
+            holds.callback(catalogue.release, adapter)
         return adapters
 
     def _some_adapters(self) -> list[str]:

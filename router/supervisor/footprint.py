@@ -102,7 +102,7 @@ class AdapterFootprint:
         return self._spec.ranks * self.host_pool(count) + loaders * copies
 
     def _loaded_ranks(self, lifetime: int | None) -> int:
-        return (lifetime or 0) * self._slots.rank + _PROBE_RANKS
+        return (lifetime or 0) * (self._slots.lifetime_rank or self._slots.rank) + _PROBE_RANKS
 
     def _pool(self, slots: Slots, keyword: str) -> int:
         if self._spec.engine != "trtllm":

@@ -65,6 +65,8 @@ class HostBudgets:
             unsafe = races and overlap_off is False
             most = MOST_TIMES_GPU_CACHE * memory.kv_cache_bytes * spec.ranks
             size = 0 if why_not or unsafe else min(most, self._default_tier_bytes(worker))
+            if races and size < memory.kv_cache_bytes * spec.ranks / 2:
+                size = 0  # too small to be worth the overlap scheduler
         elif size:
             self._check_asked()
         memory.host_kv_cache_bytes = size

@@ -45,6 +45,8 @@ _ONE_HOST = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader,tcp",
     "OMPI_MCA_coll_hcoll_enable": "0",  # it is for InfiniBand; NVIDIA's images set this too
+    # Open MPI will not start without a program for logging in to other hosts, and many containers have no ssh.
+    **dict.fromkeys(("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"), "false"),
     **dict.fromkeys(("HYDRA_IFACE", "UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE"), "lo"),
     **dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), "lo"),
     # The keeper moves a listener to loopback only if it leaves the port to the kernel.

@@ -178,7 +178,7 @@ class Member:
         stopped_by_us = self._fault and self._fault != "its process ended"
         process.error = (self._fault if stopped_by_us else f"it {ending}") or ""
         if cause := self._likely_cause():
-            process.error += f": {cause}"
+            process.error += f": {cause.removeprefix('error: ')}"
         then = "giving up until `trtllm-router restart`" if delay_s is None else f"starting again in {delay_s:g} s"
         last = "".join(f"\n    {line}" for line in self._lines) if self._ready_s is None else ""
         log.error("%s failed, %s; %s%s", self.plan.id, process.error, then, last and f"\n  Its last lines:{last}")
@@ -211,4 +211,4 @@ def _widened(slots: Slots, rank: int) -> Slots:
         return slots
     gpu, host = (max(1, count * slots.rank // rank) for count in (slots.gpu, slots.host))
     # The copies that a process never frees are as large as each adapter is, whatever the slots.
-    return replace(slots, rank=rank, gpu=gpu, host=host, lifetime_rank=slots.rank)
+    return replace(slots, rank=rank, gpu=gpu, host=host, lifetime_rank=slots.lifetime_rank or slots.rank)

@@ -81,7 +81,9 @@ def default_slots(asked: Adapters, ranks: list[int], max_rank: int, modules: lis
     usual = ceil(max(ENOUGH_SLOTS * USUAL_RANK, max_rank) / rank)
     gpu = asked.gpu_slots or min(usual, asked.host_slots or usual)
     host = asked.host_slots or HOST_SLOTS_PER_GPU_SLOT * gpu
-    return Slots(gpu=gpu, host=host, rank=rank, max_rank=max_rank, modules=modules, lifetime=asked.lifetime)
+    slots = Slots(gpu=gpu, host=host, rank=rank, max_rank=max_rank, modules=modules, lifetime=asked.lifetime)
+    # The copies that an engine never frees are as large as each adapter is, however wide the slots are.
+    return slots if asked.lifetime or rank == catalogue.typical else replace(slots, lifetime_rank=catalogue.typical)
 
 
 class SlotSizer:
@@ -93,6 +95,7 @@ class SlotSizer:
         self._catalogue = Catalogue(ranks, slots.max_rank)
         self._bytes = AdapterFootprint(spec, slots, library)
         self._spare = max(slots.largest, SPARE_RANKS // slots.rank)
+        self._lifetime_rank = slots.lifetime_rank or slots.rank
 
     def size(self, gpu_bytes: int, host_bytes: int, workers: int) -> Slots:
         asked = self._asked
@@ -126,9 +129,10 @@ class SlotSizer:
             return _most(lambda n: self._bytes.host(self._asked.host_slots or gpu, n), share * host_bytes)
 
         def with_spare(count: int) -> int:
-            return max(count, gpu) + 2 * self._spare  # every new version of an adapter counts too
+            return max(count, gpu) + 2 * max(largest, SPARE_RANKS // rank)  # every new version of an adapter counts too
 
-        rank = self._slots.rank
+        rank = self._lifetime_rank
+        largest = slots_for(self._slots.max_rank, rank)
         known, expected = self._catalogue.slots(rank), self._catalogue.expected_slots(rank)
         # The workers divide a catalogue among them, and twice a worker's part allows for the popular adapters.
         part = min(1, 2 / workers)
@@ -138,7 +142,7 @@ class SlotSizer:
             count = min(count, _most(self._bytes.gpu_copies, LIFETIME_SHARE * gpu_bytes))
         else:  # it costs no KV cache, so it is made long
             count = max(needed, min(with_spare(2 * max(known, USUAL_ADAPTERS)), in_ram(SPARE_HOST_SHARE)))
-        return max(count, gpu + self._slots.largest)
+        return max(count, gpu + largest)
 
     def _host_slots(self, gpu: int, lifetime: int | None, host_bytes: int) -> int:
         if size := self._cache.host_cache_size:
@@ -160,8 +164,13 @@ class SlotSizer:
             elif self._asked.max_rank:
                 why = "CUDA graphs need slots of one size, and that is `adapters.max_rank`. Leave it out to get more"
             else:
-                why = f"CUDA graphs need slots of one size, and {large} are larger. Serve those as another model"
+                why = f"CUDA graphs need slots of one size. Serve the larger ones ({large}) as another model"
             notes.append(f"Most adapters have rank {catalogue.typical} or less, but a slot holds {slots.rank}: {why}.")
+        elif not (count or counted or self._asked.max_rank) and slots.rank > catalogue.typical:
+            notes.append(
+                f"With no adapters yet, each of the {slots.gpu} slots holds rank {slots.rank}, as CUDA graphs need "
+                "slots of one size. Set `adapters.max_rank` to the highest that you will serve to get more."
+            )
         elif self._asked.gpu_slots and needed >= 2 * slots.gpu * workers:
             most = _most(pool, pool(slots.gpu) + spare_kv_bytes)
             if (most := min(most, self._spec.max_batch_size, slots.lifetime or most, needed)) > slots.gpu:
@@ -169,7 +178,7 @@ class SlotSizer:
                     f"{count} adapters compete for {slots.gpu * workers} GPU slots. There is memory for "
                     f"`adapters.gpu_slots: {most}`, taken from the KV cache."
                 )
-        if slots.lifetime and needed > slots.lifetime * workers:
+        if slots.lifetime and (needed := catalogue.slots(self._lifetime_rank)) > slots.lifetime * workers:
             cure = "Raise `adapters.lifetime`" if self._asked.lifetime else "More workers or more memory would help"
             notes.append(
                 f"The {count} adapters take {needed} slots, and a worker is replaced before it has loaded more than "

@@ -21,6 +21,7 @@ NO_MLP = {"refused_parts": {"MLP": "its weights changed nothing"}}
 
 def pool_of(*changes):
     pool = Mock(scheduler=Scheduler(LatencyTargets(), "cost"), workers={})
+    pool.config.latency_targets = LatencyTargets()
     for number, change in enumerate(changes):
         sizes = {"max_batch_size": 8, "max_seq_len": 64, "max_prompt_tokens": 63, "vocab_size": 9, "gpu_slots": 2}
         worker = pool.workers[f"w{number}"] = Worker(pool, WorkerPlan(id=f"w{number}"))

@@ -53,6 +53,17 @@ def files_of(processes):
     return {path for path in paths if re.match(r"/dev/shm/|/tmp/(ompi|prte|pmix)", str(path)) and path.exists()}
 
 
+def without_ssh(path, folder):
+    """As in a slim container."""
+    folder.mkdir(exist_ok=True)
+    parts = [Path(part) for part in path.split(os.pathsep) if os.path.isdir(part)]
+    with_ssh = [part for part in parts if (part / "ssh").exists() or (part / "rsh").exists()]
+    for program in (program for part in with_ssh for program in part.iterdir()):
+        if program.name not in ("ssh", "rsh") and not (folder / program.name).is_symlink():
+            (folder / program.name).symlink_to(program)
+    return os.pathsep.join(str(folder if part in with_ssh else part) for part in parts)
+
+
 @pytest.mark.parametrize("mpi", MPIS)
 def test_one_rank_and_three_answer_as_root_and_as_a_user_on_loopback_and_leave_nothing(tiny_model, tmp_path, mpi):
     models = {
@@ -63,6 +74,8 @@ def test_one_rank_and_three_answer_as_root_and_as_a_user_on_loopback_and_leave_n
         for user in ("root", "user")
         for ranks in (1, 3)
     }
+    for model in models.values():
+        model["env"]["PATH"] = without_ssh(model["env"]["PATH"], tmp_path / "bin")
     with serving(models, gpu_environment(host()) | LEFTOVERS) as router:
         assert len({router.text(model=name) for name in models}) == 1
         for name, model in models.items():

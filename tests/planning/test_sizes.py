@@ -25,7 +25,9 @@ def given(spec, cuda_graphs):
     args = sizes.memory_args(spec, cuda_graphs)
     sizes.check_lora(spec, args)
     lora = args["lora_config"]
-    return (lora["max_lora_rank"], lora["max_loras"], lora["max_cpu_loras"]), sizes.slot_limits(spec, args, cuda_graphs)
+    limits = sizes.slot_limits(spec, args, cuda_graphs)
+    assert limits.pop("lifetime_rank") == spec.slots.lifetime_rank
+    return (lora["max_lora_rank"], lora["max_loras"], lora["max_cpu_loras"]), limits
 
 
 @pytest.mark.parametrize(

@@ -117,9 +117,22 @@ def test_default_slots_yield_to_an_explicit_cache_and_to_host_memory(worker, ram
 
 
 def test_the_user_is_told_what_costs_slots(worker):
-    assert "a slot holds 64: CUDA graphs need slots of one size, and 2 are" in worker([8] * 60 + [64] * 2, "1.3.0")[1]
+    assert (
+        "a slot holds 64: CUDA graphs need slots of one size. Serve the larger ones (2)"
+        in worker([8] * 60 + [64] * 2, "1.3.0")[1]
+    )
     assert "Leave them out" in worker([16] * 40, adapters={"gpu_slots": 2})[1]
     crowded = worker([64] * 40, adapters={"gpu_slots": 2}, engine="torch")[1]
     assert "40 adapters compete for 2 GPU slots. There is memory for `adapters.gpu_slots: 40`" in crowded
     assert worker([64] * 40, adapters={"gpu_slots": 40}, engine="torch")[1] == ""
     assert "The 100 adapters take 100 slots, and a worker is replaced" in worker([64] * 100)[1]
+
+
+@pytest.mark.parametrize("version", ["1.2.1", "1.3.0"])
+def test_wide_slots_do_not_shorten_the_lifetime(worker, version):
+    slots = worker([16] * 200, version, adapters={"gpu_slots": 8, "host_slots": 32})[0].spec.slots
+    assert (slots.rank, slots.lifetime_rank) == (64, 16) and slots.lifetime > 200
+
+
+def test_under_graphs_an_empty_catalogue_gets_a_note_on_its_few_slots(worker):
+    assert "Set `adapters.max_rank`" in worker([], "1.3.0")[1] and not worker([], "1.2.1")[1]

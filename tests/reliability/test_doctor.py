@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from tests.support.files import write_tiny_model
+from tests.support.files import write_adapter, write_tiny_model
 from tests.support.gpus import gpu_environment, host, uuid
 from tests.support.router import COMMAND
 from tests.support.trtllm import standin_model
@@ -30,6 +30,19 @@ def test_a_sound_install_passes_every_check(long_model, tmp_path):
     status, lines, report = doctor(tmp_path, standin_model(long_model, gpus=[0, 1], standin={"step_s": 0.0005}))
     assert (status, [label for label, _ in lines].count("ok")) == (0, 10), report
     assert "passed: adapters' MLP weights" in report and len(lines) < 25
+
+
+def test_adapters_that_are_refused_or_broken_fail_nothing_but_are_named(tmp_path):
+    model = write_tiny_model(tmp_path / "model", model_type="mistral", max_position_embeddings=256)
+    write_adapter(tmp_path / "adapters/mlp", model, 1, modules=("down_proj",))
+    (write_adapter(tmp_path / "adapters/broken", model, 2) / "adapter_config.json").write_text('{"r": "four"}')
+    settings = {
+        "adapters": {"dir": str(tmp_path / "adapters")},
+        "engine_args": {"env_overrides": {"A_KEY": "a-secret-key"}},
+    }
+    status, lines, report = doctor(tmp_path, standin_model(model, **settings))
+    assert (status, [label for label, _ in lines].count("ok")) == (0, 10), report
+    assert "'broken' cannot be used" in report and report.endswith("but it runs without MLP adapters.\n")
 
 
 def test_a_fault_fails_and_what_the_engine_refuses_does_not(long_model, tmp_path):

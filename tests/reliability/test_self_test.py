@@ -1,5 +1,6 @@
 """What a user sees when a worker's self-test finds a fault."""
 
+import json
 import re
 
 import psutil
@@ -26,6 +27,10 @@ def test_a_known_cause_is_switched_off_and_what_is_still_wrong_is_refused(tmp_pa
         assert router.text(lora_name="attention") != router.text()
         refusal = router.generate(lora_name="both")
         assert refusal.status == 400 and "MLP weights have no effect" in refusal.json["error"]
+        listed = {
+            each["name"]: each["error"] for each in json.loads(router.cli("adapters", "list", "--json").stdout)["m"]
+        }
+        assert listed["attention"] is None and "MLP weights have no effect" in listed["both"]
         shown = " ".join(router.cli("status").stdout.split())
         assert re.search(r"Self-test of m-0 \(.* s\) switched off: CUDA graphs; .* passed: adapters' attention", shown)
         assert "reused after a cancel: prompts" in shown

@@ -70,10 +70,13 @@ async def _check_cache(runner: Runner, result: SelfTest, by_s: float) -> None:
     limits = runner.engine.limits
     if (reuse := await cache.measure_reuse(runner)) is not None:
         limits.prefix_cache, limits.answer_cache = reuse
-    harmless = await cache.cancelled_prefill_is_harmless(runner, by_s) if limits.prefix_cache else None
-    if harmless:
-        result.passed.append("a request that is cancelled in its prefill leaves the prefix cache sound")
-    elif harmless is not None:
+    if not limits.prefix_cache:
+        return
+    claim = "a request that is cancelled in its prefill leaves the prefix cache sound"
+    if (harmless := await cache.cancelled_prefill_is_harmless(runner, by_s)) is not False:
+        if limits.prefill_chunk_tokens:
+            (result.passed if harmless else result.skipped).append(claim)
+    else:
         how = "a request that is cancelled in its prefill changes later answers"
         _try_without_cause(runner.engine, "cancelled prefill", how)
         raise SetupError(f"the engine failed its self-test: {how}")
