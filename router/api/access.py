@@ -58,6 +58,10 @@ class Client:
         """If so, KEY_HEADERS are the router's, and must not reach a server."""
         return self._key is not None
 
+    @property
+    def has_adapter_list(self) -> bool:
+        return self._key is not None and self._key.adapters is not None
+
     def may_use(self, model: str, adapter: str | None = None) -> bool:
         if self._key is None:
             return True

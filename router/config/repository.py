@@ -19,15 +19,12 @@ _HARMLESS = {
     "gpt_model_path": (),
     "tensorrt_llm_model_name": (),
     "gpt_model_type": ("inflight_batching", "inflight_fused_batching"),
-    "add_special_tokens": ("true", "1"),
     "skip_special_tokens": ("true", "1"),
 }
 _KNOWN_FIELDS = {"name", "backend", "platform", "max_batch_size", "input", "output", "instance_group", "parameters"}
 _KNOWN_FIELDS |= {"ensemble_scheduling", "model_transaction_policy"}
-_CHANGED_OUTPUT = {
-    "add_special_tokens": "prompts get the tokenizer's special tokens",
-    "skip_special_tokens": "special tokens are left out of answers",
-}
+_CHANGED_OUTPUT = {"skip_special_tokens": "special tokens are left out of answers"}
+_FALSE = ("false", "f", "0", "no", "n")  # as Triton's preprocessor reads it; any other word is true
 
 
 def read_repository(folder: Path, engine: EngineName | None = None) -> tuple[Config, list[str]]:
@@ -86,6 +83,9 @@ def _settings(
             settings["accumulate_tokens"] = True
     if not is_llmapi(core) and (tokenizer := _tokenizer([*helpers, core])):
         settings["tokenizer"] = tokenizer
+    for helper in () if is_llmapi(core) else helpers:
+        if (helper.take("add_special_tokens", str) or "").lower() in _FALSE:
+            settings["add_special_tokens"] = False
     if engine != "trtllm":
         lines += [f"{core.name}: {key} is only for the trtllm engine" for key in settings.pop("engine_args", {})]
     return settings

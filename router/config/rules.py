@@ -9,7 +9,15 @@ from router.errors import SetupError, quote, suggest
 Place = tuple[str | int, ...]
 
 _OWN_WORKERS = ("model", "trust_remote_code", "exclude_input_in_output", "accumulate_tokens", "dtype", "max_seq_len")
-_OWN_WORKERS_TOO = ("tokenizer", "max_beam_width", "host_kv_cache_gib", "engine_args", "python", "mpirun")
+_OWN_WORKERS_TOO = (
+    "tokenizer",
+    "add_special_tokens",
+    "max_beam_width",
+    "host_kv_cache_gib",
+    "engine_args",
+    "python",
+    "mpirun",
+)
 _SUPERVISED = ("gpus", "replicas", "tensor_parallel", "pipeline_parallel", "gpu_memory_gib", "env", "start_timeout_s")
 _SERVERS = ("urls", "command", "server", "api_key", "follow_dns")
 

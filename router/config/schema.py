@@ -100,6 +100,7 @@ class Model(Section):
     model: Text | None = None
     tokenizer: Text | None = None
     trust_remote_code: bool = False
+    add_special_tokens: bool = True  # this and the next: the default for Triton's input of that name
     exclude_input_in_output: bool = False
     accumulate_tokens: bool = False  # each streamed Triton response holds all the text so far
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"

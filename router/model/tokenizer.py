@@ -1,7 +1,7 @@
 """A model's tokenizer: a tokenizer.json through `tokenizers`, and any other kind through transformers."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import tokenizers
 from msgspec import Struct
@@ -57,6 +57,7 @@ class PlainTokenizer:
         # Some files keep these from training; they would cut or pad prompts silently.
         self._inner.no_truncation()
         self._inner.no_padding()
+        _mark_spaces_as_llama_does(self._inner, read_json(Path(source.folder, "tokenizer_config.json")))
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = {token.content: number for number, token in added.items() if token.special}
         self.size: int = self._inner.get_vocab_size()
@@ -69,6 +70,17 @@ class PlainTokenizer:
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         text: str = self._inner.decode(ids, skip_special_tokens)
         return text
+
+
+def _mark_spaces_as_llama_does(inner: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """Llama 2's tokenizer.json puts a space after every special token. transformers overrides it by these settings."""
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    # Byte-level tokenizers, such as DeepSeek's, name this class too.
+    if kind in ("LlamaTokenizer", "CodeLlamaTokenizer") and "▁" in f"{inner.normalizer}{inner.pre_tokenizer}":
+        scheme = "always" if settings.get("legacy") and kind == "LlamaTokenizer" else "first"
+        scheme = "never" if settings.get("add_prefix_space") is False else scheme
+        inner.normalizer = None
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
 
 
 class TransformersTokenizer:

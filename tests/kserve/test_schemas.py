@@ -142,3 +142,39 @@ def test_three_ways_to_choose_an_adapter(router):
     assert poet == router.text(lora_name="poet") == router.text(model="poet", lora_name="poet")
     assert len({poet, router.text(), router.text(model="legal")}) == 3
     assert "LoRA task 7 not found in cache. Please send LoRA weights" in router.generate(lora_task_id=7).json["error"]
+
+
+def test_a_lone_prompt_has_the_batch_index_that_older_clients_read(client, stream):
+    stream.send("a", text_input=PROMPT, max_tokens=4, stream=True)
+    results = [*stream.collect()["a"], client.infer("ensemble", tensors(text_input=PROMPT, max_tokens=4))]
+    assert [result.as_numpy("batch_index").tolist() for result in results] == [[[0]]] * 5
+
+
+def test_the_llmapi_backends_adapter_inputs_choose_by_name(router, client):
+    inputs = {"lora_id": 1, "lora_name": "poet", "lora_path": "/on/the/old/server", "lora_ckpt_source": "hf"}
+    result = client.infer("tensorrt_llm", tensors(text_input=PROMPT, sampling_param_max_tokens=8, **inputs))
+    assert texts(result) == [PROMPT + router.text(model="poet")]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"lora_id": 0},
+        {"lora_path": "poet"},
+        {"lora_int_id": 0},
+        {"lora": "poet"},
+        {"loraName": "poet"},
+        {"model": "poet"},
+        {"parameters": {"adapter_id": "poet"}},
+        {"sampling_parameters": '{"lora_name": "poet"}'},
+    ],
+)
+def test_no_other_way_to_name_an_adapter_gets_the_base_model(router, fields):
+    response = router.post("/v2/models/ensemble/generate", {"text_input": PROMPT, "max_tokens": 1} | fields)
+    assert response.status == 400 and "'lora_name'" in response.json["error"]
+
+
+def test_an_adapter_in_a_grpc_parameter_is_refused_and_harmless_parameters_are_not(router, stream):
+    stream.send("a", options={"parameters": {"lora_name": "poet"}}, text_input=PROMPT, max_tokens=1)
+    assert "as the input 'lora_name'" in str(stream.next())
+    assert router.text(parameters={"adapter_id": "", "model": "tiny", "exploration": 1}) == router.text()

@@ -130,3 +130,9 @@ def test_tenants_share_no_prefix_behind_a_second_router(tiny_model):
             return sum(float(line.split()[-1]) for line in lines if "cached_prompt_tokens_total{" in line)
 
         assert [cached_tokens(headers) > 0 for headers in (ALL, FEW, FEW)] == [False, False, True]
+
+
+@pytest.mark.parametrize("field", ["adapter_id", "adapters", "lora_int_id", "lora_config"])
+def test_a_field_that_servers_would_ignore_cannot_name_an_adapter(site, field):
+    response = complete(site.router, ALL, model="v", **{field: "v1"})
+    assert response.status == 400 and field in response.json["error"]["message"]

@@ -176,3 +176,12 @@ def test_mistakes_are_named(repository, engine, text, parameters, cause):
 def test_a_folder_without_a_model_is_refused(tmp_path):
     with pytest.raises(SetupError, match="holds no TensorRT-LLM model"):
         read_repository(tmp_path)
+
+
+@pytest.mark.parametrize(("word", "adds"), [("False", False), ("no", False), ("True", True), ("${blank}", True)])
+def test_add_special_tokens_is_carried_over(repository, engine, word, adds):
+    write_core(repository, engine)
+    write_model(repository, "preprocessing", add_special_tokens=word)
+    config, lines = read_repository(repository)
+    assert config.models["tensorrt_llm"].add_special_tokens is adds
+    assert not any("add_special_tokens" in line for line in lines)

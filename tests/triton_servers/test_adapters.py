@@ -154,3 +154,12 @@ def test_an_adapter_named_in_a_parameter_never_gets_the_base_model(keyed):
 
     assert [ask(name).status for name in ("poet", "secret", "task-of-the-servers")] == [400, 403, 200]
     assert "as an input" in answer(keyed.grpc, A, parameters={"lora_name": "poet"})
+
+
+@pytest.mark.parametrize("parameters", [{"lora_name": "theirs"}, {"lora_id": 1}, {"adapter_id": "theirs"}])
+def test_a_parameter_that_tensorrt_llm_would_ignore_is_refused(router, parameters):
+    assert "would ignore" in answer(router.grpc, parameters=parameters)
+
+
+def test_a_path_is_no_way_past_a_keys_list_of_adapters(keyed):
+    assert "only some adapters" in answer(keyed.grpc, A, lora_name="poet", lora_id=1, lora_path="/adapters/secret")

@@ -72,9 +72,9 @@ class Inputs:
         return rows
 
 
-async def read_prompt(row: Row, generator: Generator) -> list[int]:
+async def read_prompt(row: Row, generator: Generator, add_special_tokens: bool) -> list[int]:
     if isinstance(row["prompt"], str):
-        return await generator.tokenize(row["prompt"])
+        return await generator.tokenize(row["prompt"], row.get("add_special_tokens", add_special_tokens))
     length = row.get("input_lengths", len(row["prompt"]))  # rows of a batch are padded
     if not 0 <= length <= len(row["prompt"]):
         generator.refuse("input_lengths", f"is {length}, and 'input_ids' has {len(row['prompt'])} tokens")

@@ -46,12 +46,14 @@ class Outputs:
         self._sequences = sequences
         self._reply = reply
         self._rows = sequences[-1].batch_index + 1
+        # The clients of releases 0.12 and 0.13 read `batch_index` even for a lone prompt.
+        self._names_rows = self._rows > 1 or not reply.route.startswith("generate")
         self._several = any(sequence.sequence_index for sequence in sequences)
 
     def piece(self, index: int, delta: Delta, worker: str, last: bool) -> tuple[bytes, Template | None]:
         sequence = self._sequences[index]
         response = self._response([self._beams(sequence, delta)], sequence.extras)
-        if self._rows > 1:
+        if self._names_rows:
             self._add(response, "batch_index", "INT32", [1, 1], [sequence.batch_index])
         if self._several:
             self._add(response, "sequence_index", "INT32", [1, 1], [sequence.sequence_index])
@@ -70,7 +72,10 @@ class Outputs:
         for sequence, delta in zip(self._sequences, answers, strict=True):
             rows[sequence.batch_index] += self._beams(sequence, delta)
         wanted = frozenset().union(*(sequence.extras for sequence in self._sequences))
-        return self._reply.encode(mark(self._response(rows, wanted), worker, True))
+        response = self._response(rows, wanted)
+        if self._names_rows:
+            self._add(response, "batch_index", "INT32", [self._rows, 1], list(range(self._rows)))
+        return self._reply.encode(mark(response, worker, True))
 
     def end(self, error: RequestError | None) -> None:
         self._reply.end(error)

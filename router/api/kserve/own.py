@@ -8,7 +8,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from router.adapters.adapter import Adapter
 from router.api.access import Client
-from router.api.adapter_choice import choose_adapter
+from router.api.adapter_choice import adapter_parameters, choose_adapter
 from router.api.answers import Answers
 from router.api.generation import MOST_SEQUENCES, Generator
 from router.api.kserve import outputs, schemas
@@ -17,7 +17,7 @@ from router.api.kserve.inputs import Inputs, Row, read_prompt, read_sampling
 from router.api.kserve.reply import mark
 from router.api.kserve.schemas import IDS, INPUTS, VERSION
 from router.dispatch.pool import Pool
-from router.errors import Code, RequestError, invalid
+from router.errors import Code, RequestError, invalid, quote
 from router.request import Request
 
 _INPUT_TYPES = {name: (one.datatype, (-1, *one.dims)) for name, one in INPUTS.items()}
@@ -75,6 +75,10 @@ class OwnModel:
     async def start(self, inference: Inference) -> Answers:
         request, reply, pool = inference.request, inference.reply, self._pool
         _check_version(request.model_name, request.model_version)
+        for name in adapter_parameters(request, inference.target):
+            raise invalid(
+                f"the parameter {quote(name)} cannot choose an adapter; give its name as the input 'lora_name'"
+            )
         inputs = Inputs(request)
         generator = Generator(pool, _names_for_messages(inputs.names))
         requests: list[Request] = []
@@ -88,7 +92,7 @@ class OwnModel:
                 streamed = row.get("stream", False)
                 if streamed and reply.single:
                     generator.refuse("stream", f"asks for many responses, and {reply.route} gives one; use a stream")
-                prompt = await read_prompt(row, generator)
+                prompt = await read_prompt(row, generator, pool.plan.settings.add_special_tokens)
                 sampling = generator.check(prompt, await read_sampling(row, inputs.schema, generator))
                 count, by_beams = row.get("n", 1), sampling.beam_width > 1
                 most = sampling.beam_width if by_beams else MOST_SEQUENCES // len(inputs.rows)

@@ -48,7 +48,7 @@ _SHARED = {
 _TEXT = {
     **_named("prompt", "BYTES", "text_input"),
     **_same("INT32", "max_tokens", "top_k"),
-    **_same("BOOL", "stream"),
+    **_same("BOOL", "stream", "add_special_tokens"),
     **_same("FP32", "top_p", "length_penalty", "min_p"),
     **_named("stop", "BYTES", "stop_words", dims=LIST),
     **_same("BYTES", "bad_words", "embedding_bias_words", dims=LIST),
@@ -77,6 +77,8 @@ _LLMAPI = {
     "sampling_param_stop": _TEXT["stop_words"],
     "sampling_param_exclude_input_from_output": _TEXT["exclude_input_in_output"],
     **_same("BOOL", "return_finish_reason", "return_stop_reason", "return_cumulative_logprob"),
+    **_same("UINT64", "lora_id"),
+    **_same("BYTES", "lora_path", "lora_ckpt_source"),
 }
 # Taken when they are empty, zero or false, as clients send them by default; otherwise refused by name.
 _NOT_HONOURED = {

@@ -6,7 +6,7 @@ from typing import Any
 from tritonclient.grpc import service_pb2 as pb
 
 from router.adapters.adapter import Adapter
-from router.api.adapter_choice import choose_adapter
+from router.api.adapter_choice import adapter_parameters, choose_adapter
 from router.api.kserve.base import Inference
 from router.backends.triton.model import Signature
 from router.dispatch.service import Target
@@ -26,7 +26,11 @@ def batch_of(request: pb.ModelInferRequest, signature: Signature) -> tuple[int, 
 async def settle_adapter(inference: Inference, signature: Signature, renamed: dict[str, str]) -> Adapter | None:
     """Changes the request, and notes the client's id in `renamed`. An adapter without weights is the servers' own."""
     request, client, (pool, named) = inference.request, inference.client, inference.target
-    _check_parameter(inference)
+    _check_parameters(inference, signature)
+    if client.has_adapter_list and any(tensor.name in ("lora_id", "lora_path") for tensor in request.inputs):
+        # The llmapi backend takes the weights by these two, whatever `lora_name` says.
+        problem = "this API key may use only some adapters, and 'lora_id' and 'lora_path' can choose any"
+        raise RequestError(Code.PERMISSION_DENIED, problem)
     has_inputs = any(tensor.name in _RANKS for tensor in request.inputs)
     if named and named not in pool.catalogue:
         if not has_inputs:
@@ -59,13 +63,14 @@ async def settle_adapter(inference: Inference, signature: Signature, renamed: di
     return adapter
 
 
-def _check_parameter(inference: Inference) -> None:
-    """A server may choose one of its own adapters by this parameter. One of ours it would ignore."""
-    parameters, pool = inference.request.parameters, inference.target.pool
-    if "lora_name" in parameters and (name := parameters["lora_name"].string_param):
-        inference.client.check(pool.name, name)
-        if name in pool.catalogue:
-            raise invalid(f"give adapter {quote(name)} as an input, to a model that has the input `lora_task_id`")
+def _check_parameters(inference: Inference, signature: Signature) -> None:
+    """TensorRT-LLM's models ignore parameters. Another may choose one of its own adapters by one, but none of ours."""
+    pool = inference.target.pool
+    for name, value in adapter_parameters(inference.request, inference.target).items():
+        inference.client.check(pool.name, value)
+        if signature.is_tensorrt_llm or value in pool.catalogue or (signature.is_llm and name != "lora_name"):
+            problem = f"the servers' model would ignore the parameter {quote(name)}"
+            raise invalid(f"{problem}; give the adapter as an input, to a model that has one for it")
 
 
 def _theirs(name: str) -> Adapter:

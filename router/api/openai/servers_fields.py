@@ -4,6 +4,7 @@ from typing import Any
 
 from router.adapters.adapter import Adapter
 from router.api.access import Client
+from router.api.adapter_choice import ADAPTER_FIELD
 from router.dispatch.pool import Pool
 from router.dispatch.service import Target
 from router.errors import Code, RequestError, invalid, quote
@@ -13,9 +14,6 @@ _ONE_SERVER = "what one server stores, the next does not have; send the whole co
 _REFUSED = {
     "lora_request": f"it names a path on the server; {_BY_NAME}",
     "prompt_adapter_request": "it names a path on the server",
-    "lora_id": _BY_NAME,
-    "lora_task_id": _BY_NAME,
-    "lora_weights": _BY_NAME,
     "previous_response_id": _ONE_SERVER,
     "background": _ONE_SERVER,
 }
@@ -25,9 +23,10 @@ _HOLDING_MEDIA = ("messages", "input", "query", "documents", "text_1", "text_2",
 
 
 def check_fields(body: dict[str, Any]) -> None:
-    for name in _REFUSED.keys() & body.keys():
-        if body[name] is not None and body[name] is not False:
-            raise invalid(f"'{name}' is not passed on to servers: {_REFUSED[name]}")
+    for name, value in body.items():
+        refused = name in _REFUSED or (ADAPTER_FIELD.search(name) and name not in ("lora", *_NAMING))
+        if refused and value is not None and value is not False:
+            raise invalid(f"{quote(name)} is not passed on to servers: {_REFUSED.get(name, _BY_NAME)}")
     if not isinstance(body.get("stream"), bool | None):
         raise invalid(f"'stream' must be true or false, not {quote(body['stream'])}")
     if not isinstance(body.get("cache_salt"), str | None):

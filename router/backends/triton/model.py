@@ -20,6 +20,9 @@ class Signature:
             one.name: (_datatype(one.data_type), [-1] * self.batched + list(one.dims)) for one in config.input
         }
         self.is_llm = "text_input" in self.inputs or "input_ids" in self.inputs
+        self.is_tensorrt_llm = not self.inputs.keys().isdisjoint(
+            ("lora_task_id", "end_id", "sampling_param_max_tokens")
+        )
 
     def smallest_request(self, model: str) -> pb.ModelInferRequest:
         """Ones in every required input: for a language model, one token in and one out."""
