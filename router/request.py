@@ -24,6 +24,7 @@ class Caller:
     request_id: str = ""
     tenant: str = ""
     priority: int = DEFAULT_PRIORITY
+    passes_priority: bool = False  # a server is told `priority`, in place of what the client asked for
     deadline_s: float = math.inf  # on time.monotonic's clock
     worker: str | None = None  # the one that must serve it
     traceparent: str | None = None

@@ -18,8 +18,9 @@ WORKER_HEADER = "x-router-worker"
 REQUEST_ID_HEADER = "x-request-id"
 PRIORITY_HEADER = "x-router-priority"
 TIMEOUT_HEADER = "x-router-timeout"
-KEY_HEADERS = ("authorization", "x-api-key")
 
+_KEY_HEADERS = ("authorization", "x-api-key")
+_SERVER_PRIORITY_HEADERS = ("x-vllm-priority", "x-override-priority")  # the second is SGLang's
 _LAST_PRIORITY = 100
 _SAFE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 
@@ -27,8 +28,9 @@ _SAFE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 class Allowance:
     """One key's rights, and its rate limit: a bucket that holds a second's worth."""
 
-    def __init__(self, key: Key) -> None:
+    def __init__(self, key: Key, ranked: bool) -> None:
         self.key = key
+        self.ranked = ranked  # some key of the config has a priority
         self._requests, self._counted_s = math.inf, time.monotonic()
 
     def spend(self) -> None:
@@ -55,8 +57,12 @@ class Client:
 
     @property
     def has_key(self) -> bool:
-        """If so, KEY_HEADERS are the router's, and must not reach a server."""
         return self._key is not None
+
+    @property
+    def withheld_headers(self) -> tuple[str, ...]:
+        """A server must get neither the router's key nor a priority that the key does not allow."""
+        return _KEY_HEADERS + _SERVER_PRIORITY_HEADERS if self._key else ()
 
     @property
     def has_adapter_list(self) -> bool:
@@ -93,11 +99,14 @@ class Client:
         default = best if self._key else DEFAULT_PRIORITY
         if self._allowance:
             self._allowance.spend()
+        # A server's own default may be its best, so where keys are ranked it is told even of a priority not asked for.
+        tells_server = bool(self._allowance and (priority or self._allowance.ranked))
         request_id = request_id or headers.get(REQUEST_ID_HEADER, "")
         return Caller(
             request_id=request_id if _SAFE_ID.fullmatch(request_id) else f"{random.getrandbits(64):016x}",
             tenant=self.tenant,
             priority=min(_LAST_PRIORITY, max(best, priority or default)),
+            passes_priority=tells_server,
             deadline_s=time.monotonic() + timeout_s,
             worker=headers.get(WORKER_HEADER),
             traceparent=headers.get("traceparent"),
@@ -116,7 +125,8 @@ class Gate:
     def admit(self, headers: Mapping[str, str]) -> Client:
         if self._config is not self.service.config:
             self._config = self.service.config
-            self._allowances = {_digest(key.key): Allowance(key) for key in self._config.keys}
+            ranked = any(key.priority for key in self._config.keys)
+            self._allowances = {_digest(key.key): Allowance(key, ranked) for key in self._config.keys}
         if not self._allowances:
             return Client(self.service, None, headers)
         if allowance := self._allowances.get(_digest(headers.get("x-api-key") or bearer(headers))):

@@ -187,3 +187,16 @@ def succeeds(call):
         return bool(call())
     except (OSError, InferenceServerException):
         return False
+
+
+def test_a_keys_priority_holds_on_the_router_behind(tiny_model, tmp_path):
+    keys, log = [{"key": "key-of-batch", "tenant": "batch", "priority": 9}], tmp_path / "requests"
+    with serving({"llama": sim(tiny_model, 1)}, log={"requests": str(log)}, wait=False) as host:
+        models = {"t": {"engine": "triton", "urls": [host.grpc]}, "o": {"engine": "openai", "urls": [host.url]}}
+        with serving(models, keys=keys) as front:
+            for claim in ({"priority": 1}, {}, {"priority": 20}):
+                assert front.generate(model="t", headers=key("batch"), **claim).status == 200
+                body = {"model": "o", "prompt": "Hi", "max_tokens": 1} | claim
+                assert front.post("/v1/completions", body, key("batch")).status == 200
+            wait_for(lambda: log.read_text().count("\n") >= 6)
+    assert [json.loads(line)["priority"] for line in log.read_text().splitlines()] == [9, 9, 9, 9, 20, 20]

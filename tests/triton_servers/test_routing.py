@@ -5,7 +5,9 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from router.backends.triton.model import Signature
 from tests.support.files import write_adapter
 from tests.support.router import http, serving, sim, wait_for
 from tests.support.tritonserver import existing
@@ -181,3 +183,9 @@ def test_tenants_share_no_prefix_behind_a_second_router(tiny_model):
             return sum(float(line.split()[-1]) for line in lines if "cached_prompt_tokens_total{" in line)
 
         assert [cached_tokens(tenant) > 0 for tenant in "abb"] == [False, False, True]
+
+
+def test_a_priority_past_a_models_levels_is_its_last_level():
+    levels = Signature(ModelConfig(dynamic_batching={"priority_levels": 3, "default_priority_level": 1}))
+    assert [levels.priority_level(priority) for priority in (2, 9)] == [2, 3]
+    assert Signature(ModelConfig()).priority_level(9) == 9

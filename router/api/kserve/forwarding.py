@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tritonclient.grpc import service_pb2 as pb
 
-from router.api.access import KEY_HEADERS, Client
+from router.api.access import Client
 from router.api.kserve.schemas import INPUTS
 from router.backends.triton.body import STATUS_HEADER, Metadata
 from router.errors import Code, RequestError, quote
@@ -28,7 +28,7 @@ _USUAL_MAX_TOKENS = 256
 def passed_headers(client: Client, route: str) -> Metadata:
     """Those that gRPC can carry."""
     dropped = {name.strip() for name in client.headers.get("connection", "").lower().split(",")}
-    dropped.update(KEY_HEADERS if client.has_key else ())
+    dropped.update(client.withheld_headers)
     metadata: Metadata = []
     if route.startswith("generate"):  # HTTP needs each error's status
         dropped.add(STATUS_HEADER)

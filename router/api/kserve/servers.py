@@ -119,6 +119,8 @@ class ServerModel:
         if signature.decoupled:
             relay.leave_line()
         adapter = await settle_adapter(inference, signature, relay.renamed)
+        if inference.caller.passes_priority:
+            message.parameters["priority"].int64_param = signature.priority_level(inference.caller.priority)
         able = pool.offering(model)
         if adapter and not adapter.weights:
             able = able & pool.offering(adapter.name) or able

@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
-from router.api.access import KEY_HEADERS, REQUEST_ID_HEADER, WORKER_HEADER, Client
+from router.api.access import REQUEST_ID_HEADER, WORKER_HEADER, Client
 from router.api.openai.errors import error_body, error_event
-from router.api.openai.servers_fields import check_fields, find_adapter, take_adapter_name
+from router.api.openai.servers_fields import check_fields, find_adapter, take_adapter_name, take_priority
 from router.api.openai.servers_sizes import Ratios, Size
 from router.api.outlet import Outlet
 from router.api.steering import move_on
@@ -54,7 +54,7 @@ class _Answer:
 async def forward(http: web.Request, client: Client, target: Target, body: dict[str, Any]) -> web.StreamResponse:
     """Raises RequestError for what the router itself refuses."""
     pool, route, model = target.pool, http.path, body.get("model") or target.pool.name
-    caller = client.caller()
+    caller = client.caller(priority=take_priority(client, body))
     check_fields(body)
     caller.cache_salt = body.get("cache_salt") or caller.cache_salt
     name = take_adapter_name(client, target, body)
@@ -65,7 +65,7 @@ async def forward(http: web.Request, client: Client, target: Target, body: dict[
     call = Call(
         route=route,
         query=f"?{query}" if (query := http.rel_url.raw_query_string) else "",
-        headers=end_to_end(http.headers.items(), "content-encoding", *(KEY_HEADERS if client.has_key else ())),
+        headers=end_to_end(http.headers.items(), "content-encoding", *client.withheld_headers),
         fields=body,
         model=model,
         exact=not target.adapter and model not in client.service.names,

@@ -49,6 +49,12 @@ def _check_media(name: str, value: object) -> None:
             raise invalid(f"'{name}' must be an http, https or data URL, not {quote(url)}")
 
 
+def take_priority(client: Client, body: dict[str, Any]) -> int:
+    """With a key the field is the router's, and 0 is unset. Without one it is the server's, on the server's scale."""
+    priority = body.pop("priority", None) if client.has_key else None
+    return priority if isinstance(priority, int) and priority > 0 else 0
+
+
 def take_adapter_name(client: Client, target: Target, body: dict[str, Any]) -> str | None:
     """Removes the fields that give it, since each server is told in its own way."""
     names = {target.adapter} if target.adapter else set()

@@ -101,6 +101,9 @@ def translate(call: Call, adapter: Adapter | None, caller: Caller, offer: Offer)
         fields |= _from_catalogue(adapter, kind) if adapter.weights else _from_server(call, adapter, offer)
     if "lora" in fields or offer.numbered:
         fields["lora"] = _scales(call, fields.get("lora", []), offer)
+    # These run the lowest number first, as we do. Others go the other way, or by a flag that we cannot see.
+    if caller.passes_priority and kind in ("vllm", _ROUTER):
+        fields["priority"] = caller.priority
     # trtllm-serve refuses fields that it does not know, and knows this one in chat only.
     if caller.cache_scope and (kind in ("vllm", "sglang", _ROUTER) or (kind == "trtllm-serve" and call.route == CHAT)):
         fields["cache_salt"] = caller.cache_scope

@@ -24,6 +24,10 @@ class Signature:
             ("lora_task_id", "end_id", "sampling_param_max_tokens")
         )
 
+    def priority_level(self, priority: int) -> int:
+        """Triton runs a priority past the model's last level at the default level, which may be the first."""
+        return min(priority, int(self._config.dynamic_batching.priority_levels) or priority)
+
     def smallest_request(self, model: str) -> pb.ModelInferRequest:
         """Ones in every required input: for a language model, one token in and one out."""
         request = pb.ModelInferRequest(model_name=model, id=f"{random.getrandbits(62)}-router-health-check")
