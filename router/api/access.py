@@ -44,8 +44,9 @@ class Allowance:
 
 
 class Client:
-    def __init__(self, service: Service, allowance: Allowance | None, headers: Mapping[str, str]) -> None:
-        self.service = service
+    def __init__(self, gate: "Gate", allowance: Allowance | None, headers: Mapping[str, str]) -> None:
+        self.service = gate.service
+        self.refused = gate.refused  # for code that answers a refusal itself, and does not raise it
         self.headers = headers  # by lower-case name
         self._allowance = allowance
         self._key = allowance.key if allowance else None
@@ -128,9 +129,9 @@ class Gate:
             ranked = any(key.priority for key in self._config.keys)
             self._allowances = {_digest(key.key): Allowance(key, ranked) for key in self._config.keys}
         if not self._allowances:
-            return Client(self.service, None, headers)
+            return Client(self, None, headers)
         if allowance := self._allowances.get(_digest(headers.get("x-api-key") or bearer(headers))):
-            return Client(self.service, allowance, headers)
+            return Client(self, allowance, headers)
         raise RequestError(Code.UNAUTHENTICATED, "a valid API key is needed: send `authorization: Bearer KEY`")
 
 

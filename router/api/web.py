@@ -1,14 +1,16 @@
 """What the HTTP APIs share: bodies, statuses and event streams."""
 
 import asyncio
+import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from router.api.outlet import Outlet, Template
-from router.errors import Code, RequestError, invalid
+from router.errors import Code, RequestError, invalid, quote
 
 MOST_JSON_BYTES = 64 << 20
 _LARGE_BYTES = 256 << 10
@@ -72,6 +74,16 @@ def event_template(sample: bytes) -> Template:
 
 
 async def read_body(request: web.Request, most_bytes: int = MOST_JSON_BYTES) -> bytes:
+    """Decompresses it here, since aiohttp would refuse a bad one in plain text, before any API has seen the call."""
+    body = await _read_as_sent(request, most_bytes)
+    encoding = request.headers.get("Content-Encoding", "").lower()
+    if body and encoding not in ("", "identity", "utf-8"):  # some clients put their charset there
+        body = await asyncio.to_thread(_decompress, body, encoding, most_bytes)
+        request.content.total_bytes = len(body)  # the queue counts what a request holds by this
+    return body
+
+
+async def _read_as_sent(request: web.Request, most_bytes: int) -> bytes:
     chunks: list[bytes] = []
     size = 0
     try:
@@ -82,7 +94,24 @@ async def read_body(request: web.Request, most_bytes: int = MOST_JSON_BYTES) -> 
             size += len(chunk)
     except web.RequestPayloadError as error:
         raise invalid("the request's body is not encoded as its headers say") from error
-    raise TooLarge(Code.INVALID_ARGUMENT, f"the request's body is over the limit of {round(most_bytes / 2**20)} MiB")
+    raise _too_large(most_bytes)
+
+
+def _decompress(body: bytes, encoding: str, most_bytes: int) -> bytes:
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        raise invalid(f"the Content-Encoding {quote(encoding)} cannot be read; use gzip, deflate or none")
+    headless = encoding == "deflate" and body[0] & 0xF != zlib.DEFLATED  # some clients leave zlib's header out
+    reader = zlib.decompressobj(-zlib.MAX_WBITS if headless else zlib.MAX_WBITS | 32)  # 32 takes either header
+    with suppress(zlib.error):
+        if len(plain := reader.decompress(body, most_bytes + 1)) > most_bytes:
+            raise _too_large(most_bytes)
+        if reader.eof and not reader.unused_data:
+            return plain
+    raise invalid(f"the request's body is not one whole {encoding} stream, as its Content-Encoding says")
+
+
+def _too_large(most_bytes: int) -> TooLarge:
+    return TooLarge(Code.INVALID_ARGUMENT, f"the request's body is over the limit of {round(most_bytes / 2**20)} MiB")
 
 
 async def after_copying(body: bytes) -> bytes:

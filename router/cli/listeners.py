@@ -1,6 +1,7 @@
 """Opens the router's three ports."""
 
 import asyncio
+import logging
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -10,6 +11,8 @@ from typing import Any
 
 import grpc
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 
 from router.config.schema import Config, Tls
 from router.errors import SetupError
@@ -33,12 +36,15 @@ async def listening(
     config: Config, http: list[web.RouteDef], rpc: list[grpc.GenericRpcHandler], admin: list[web.RouteDef]
 ) -> AsyncIterator[None]:
     listen, tls = config.listen, config.tls
+    server_logger.addFilter(_is_our_fault)
     async with AsyncExitStack() as stack:
         # A client that leaves cancels its request, but an operator who leaves does not cancel a restart.
         for port, routes, inference in ((listen.http_port, http, True), (listen.metrics_port, admin, False)):
             app = web.Application()
             app.add_routes(routes)
-            runner = web.AppRunner(app, access_log=None, handler_cancellation=inference, shutdown_timeout=1)
+            runner = web.AppRunner(
+                app, access_log=None, handler_cancellation=inference, shutdown_timeout=1, auto_decompress=False
+            )
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             context = _ssl_context(tls, check_clients=inference) if tls else None
@@ -60,6 +66,11 @@ async def listening(
         await server.start()
         stack.push_async_callback(server.stop, 1)
         yield
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for each malformed request, with the client's bytes in it."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 def _accept(server: web.Server | None, most_connections: int) -> asyncio.BaseProtocol:

@@ -157,6 +157,10 @@ class Router:
         lines = http(f"{self.metrics_url}/metrics").body.decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith("router_pauses_total"))
 
+    def refusals(self):
+        lines = http(f"{self.metrics_url}/metrics").body.decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("router_refusals_total"))
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 

@@ -158,7 +158,9 @@ def test_an_adapter_named_in_a_parameter_never_gets_the_base_model(keyed):
 
 @pytest.mark.parametrize("parameters", [{"lora_name": "theirs"}, {"lora_id": 1}, {"adapter_id": "theirs"}])
 def test_a_parameter_that_tensorrt_llm_would_ignore_is_refused(router, parameters):
+    before = router.refusals()
     assert "would ignore" in answer(router.grpc, parameters=parameters)
+    assert router.refusals() == before + 1
 
 
 def test_a_path_is_no_way_past_a_keys_list_of_adapters(keyed):

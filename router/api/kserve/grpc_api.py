@@ -145,6 +145,7 @@ class _Stream:
         try:
             request = _parse(pb.ModelInferRequest, message)
         except RequestError as error:
+            self._endpoint.gate.refused(error)
             return self.end(_StreamReply(self, pb.ModelInferRequest()), error)
         reply = _StreamReply(self, request)
         call = self._endpoint.call(request, reply, self.origin)

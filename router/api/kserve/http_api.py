@@ -71,7 +71,8 @@ class HttpApi:
         name, version, action = match["name"], match["version"] or "", match["action"]
         infers = action in ("generate_stream", "generate", "infer")
         if request.method not in (("POST",) if infers else ("GET", "HEAD")):
-            return json_response({"error": "Method Not Allowed"}, 405, {"Allow": "POST" if infers else "GET"})
+            client.refused(error := invalid("Method Not Allowed"))
+            return json_response({"error": error.message}, 405, {"Allow": "POST" if infers else "GET"})
         if infers:
             return await self._infer(
                 request, client, pb.ModelInferRequest(model_name=name, model_version=version), action

@@ -75,6 +75,7 @@ class ServerModel:
         try:
             await self._submit(inference, model, relay)
         except RequestError as error:
+            self._client.refused(error)
             relay.end(error)  # in its turn, where the stream keeps an order
         except BaseException:
             relay.cancel()

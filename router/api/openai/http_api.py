@@ -36,13 +36,13 @@ class OpenAiApi:
         client, path = self._gate.admit(http.headers), http.path
         if path == _MODELS or path.startswith(_MODELS + "/"):
             if http.method not in ("GET", "HEAD"):
-                return _wrong_method(http, "GET")
+                return _wrong_method(http, client, "GET")
             return _describe(client, path[len(_MODELS) + 1 :])
         if path not in servers.ROUTES:
             routes = ", ".join((_MODELS, *servers.ROUTES))
             raise RequestError(Code.NOT_FOUND, f"the route {quote(path)} is not served; these are: {routes}")
         if http.method != "POST":
-            return _wrong_method(http, "POST")
+            return _wrong_method(http, client, "POST")
         body = parse_json(await read_body(http))
         target = find_model(client, body.get("model"))
         if target.pool.plan.engine == "openai":
@@ -63,6 +63,7 @@ def _describe(client: Client, name: str) -> web.Response:
     return json_response(cards[name] if name else {"object": "list", "data": list(cards.values())})
 
 
-def _wrong_method(http: web.Request, allowed: str) -> web.Response:
+def _wrong_method(http: web.Request, client: Client, allowed: str) -> web.Response:
     error = invalid(f"{quote(http.path)} takes {allowed}, not {quote(http.method)}")
+    client.refused(error)
     return json_response(error_body(error), 405, {"Allow": allowed})

@@ -51,6 +51,7 @@ class Call:
             finally:
                 answers.cancel()
         except RequestError as error:
+            self.client.refused(error)
             response = error_response(error, error_body(error))
             response.headers.update(headers)
             return response
