@@ -19,6 +19,7 @@ from router.backends.base import Backend, Watcher
 from router.backends.openai.backend import OpenAiBackend
 from router.backends.own import OwnBackend
 from router.backends.triton.backend import TritonBackend
+from router.backends.triton.tls import credentials
 from router.config.schema import Adapters, Config
 from router.config.state import store_folder
 from router.dispatch.pool import Pool, Wiring
@@ -27,13 +28,14 @@ from router.model.encoder import Encoder
 from router.plan import ModelPlan
 from router.supervisor.launch import python_env
 
-_SERVER_BACKENDS: dict[str, type[TritonBackend | OpenAiBackend]] = {"triton": TritonBackend, "openai": OpenAiBackend}
 _KSERVE_MODELS: Kinds = {"trtllm": OwnModel, "torch": OwnModel, "sim": OwnModel, "triton": ServerModel}
 
 
 def connect(address: str, watcher: Watcher, pool: Pool) -> Backend:
-    if server := _SERVER_BACKENDS.get(pool.plan.engine):
-        return server(address, watcher, pool.plan.settings, pool.catalogue)
+    if pool.plan.engine == "triton":
+        return TritonBackend(address, watcher, pool.plan.settings, pool.catalogue, pool.name)
+    if pool.plan.engine == "openai":
+        return OpenAiBackend(address, watcher, pool.plan.settings, pool.catalogue)
     return OwnBackend(address, watcher, pool.plan.settings)
 
 
@@ -53,6 +55,8 @@ async def open_pool(wiring: Wiring, model: ModelPlan, config: Config, run_folder
     encoder = Encoder(spec.tokenizer, settings.python or sys.executable, env) if spec else None
     pool = Pool(model, config, Catalogue(adapters, store, spec), encoder, wiring)
     try:
+        if settings.server_tls:
+            credentials(settings.server_tls)  # a bad file stops the start, or the reload
         await pool.catalogue.open()
         _check_pinned(pool, adapters.pinned)
         if encoder:

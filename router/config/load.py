@@ -130,5 +130,6 @@ def _with_paths_from(folder: Path, config: Config) -> Config:
     settle(config.log, "requests")
     for model in config.models.values():
         settle(model, "model", "tokenizer", "python", "mpirun", may_be_a_name=True)
+        settle(model.server_tls, "ca", "cert", "key")
         settle(model.adapters, "dir", "store")
     return config

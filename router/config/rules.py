@@ -3,7 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
-from router.config.schema import SERVER_ENGINES, Config, Model
+from router.config.schema import SERVER_ENGINES, Config, Model, ServerTls
 from router.errors import SetupError, quote, suggest
 
 Place = tuple[str | int, ...]
@@ -19,7 +19,7 @@ _OWN_WORKERS_TOO = (
     "mpirun",
 )
 _SUPERVISED = ("gpus", "replicas", "tensor_parallel", "pipeline_parallel", "gpu_memory_gib", "env", "start_timeout_s")
-_SERVERS = ("urls", "command", "server", "api_key", "follow_dns")
+_SERVERS = ("urls", "command", "server", "api_key", "follow_dns", "server_tls")
 
 
 class Mistake(SetupError):
@@ -75,19 +75,34 @@ def _check_model(place: Place, model: Model) -> None:
         raise Mistake((*place, "command"), "it must hold {port}, the port on which the router will reach the server")
     if model.urls:
         refuse(_SUPERVISED, "the router does not start the servers in `urls`; remove it, or use `command`")
+    if model.server_tls:
+        _check_server_tls((*place, "server_tls"), model, model.server_tls)
     for index, url in enumerate(model.urls):
         if url in model.urls[:index]:
             raise Mistake((*place, "urls", index), f"{quote(url)} is already in the list")
         if model.follow_dns and url.startswith("https:"):
             raise Mistake((*place, "urls", index), "`follow_dns` connects by address, which no certificate names")
         if not _is_address(url, model.engine == "openai"):
-            example = "http://127.0.0.1:9000" if model.engine == "openai" else "127.0.0.1:8001, its gRPC port"
+            example = (
+                "http://127.0.0.1:9000"
+                if model.engine == "openai"
+                else "127.0.0.1:8001, its gRPC port, after https:// for TLS"
+            )
             raise Mistake((*place, "urls", index), f"{quote(url)} is not an address such as {example}")
+
+
+def _check_server_tls(place: Place, model: Model, tls: ServerTls) -> None:
+    if model.engine != "triton":
+        raise Mistake(place, "this is for `engine: triton`; name a private authority in the variable SSL_CERT_FILE")
+    if not any(url.startswith("https://") for url in model.urls):
+        raise Mistake(place, "no server is reached by TLS; write its address in `urls` as https://host:port")
+    if bool(tls.cert) != bool(tls.key):
+        raise Mistake(place, "`cert` and `key` go together; give both or neither")
 
 
 def _is_address(url: str, http: bool) -> bool:
     try:
-        parts = urlsplit(url if http else f"//{url}")
+        parts = urlsplit(url if http else f"//{url.removeprefix('https://')}")
         port = parts.port
     except ValueError:
         return False

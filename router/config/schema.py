@@ -68,6 +68,12 @@ class Tls(Section):
     client_ca: Text | None = None  # clients must then show a certificate that it signed
 
 
+class ServerTls(Section):
+    ca: Text | None = None  # default: the host's authorities
+    cert: Text | None = None  # this and the next: for servers that ask for a client's certificate
+    key: Text | None = None
+
+
 class Log(Section):
     format: Literal["text", "json"] = "text"
     level: Literal["debug", "info", "warning", "error"] = "info"
@@ -128,6 +134,7 @@ class Model(Section):
     command: Text | list[str] | None = None
     server: ServerKind | None = None  # default: told from the server's own answers
     api_key: Text | None = None
+    server_tls: ServerTls | None = None  # for Triton servers whose `urls` start with https://
 
 
 class Config(Section):

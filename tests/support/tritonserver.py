@@ -75,7 +75,7 @@ MODELS = {
 class Triton:
     """It listens on loopback only. `token_s` is the time between the tokens of `ensemble`."""
 
-    def __init__(self, folder, models=tuple(MODELS), token_s=0.005, lora_slots=2):
+    def __init__(self, folder, models=tuple(MODELS), token_s=0.005, lora_slots=2, flags=()):
         self.folder, packages = Path(folder), triton_packages()
         for name in models:
             (self.folder / "models" / name / "1").mkdir(parents=True)
@@ -86,7 +86,7 @@ class Triton:
         self._shm_prefix = f"trtllm_router_test_{uuid.uuid4().hex[:12]}_"
         self._ports = free_port(), free_port()
         self.grpc, self.url = f"127.0.0.1:{self._ports[0]}", f"http://127.0.0.1:{self._ports[1]}"
-        self.process = None
+        self.process, self._flags = None, flags
         self.env = {
             "PATH": f"{packages.parents[2] / 'bin'}{os.pathsep}{os.environ['PATH']}",  # how the backend finds Python
             "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{packages / 'nvidia_pytriton.libs'}",
@@ -104,7 +104,7 @@ class Triton:
             f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}{grpc_port}_",
             *("--grpc-address=127.0.0.1", f"--grpc-port={grpc_port}", "--grpc-header-forward-pattern=^(x-|auth).*"),
             *("--http-address=127.0.0.1", f"--http-port={http_port}", "--http-header-forward-pattern=^(x-|auth).*"),
-            *("--allow-metrics=false", "--exit-timeout-secs=20"),
+            *("--allow-metrics=false", "--exit-timeout-secs=20", *self._flags),
         ]
 
     def start(self):

@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 
 
 class TritonBackend:
-    def __init__(self, address: str, watcher: Watcher, settings: Model, catalogue: Catalogue) -> None:
+    def __init__(self, address: str, watcher: Watcher, settings: Model, catalogue: Catalogue, name: str) -> None:
         self._calls: dict[Attempt, tuple[Call, asyncio.Task[None]]] = {}
         self._tasks = Tasks()
         self._stall_s = settings.stall_s
-        self.channel = Channel(address, settings.api_key)
-        self.health = Health(self.channel, watcher, settings, lambda: bool(self._calls), self._abandon)
+        self.channel = Channel(address, settings)
+        self.health = Health(self.channel, watcher, settings, name, lambda: bool(self._calls), self._abandon)
         self.lora = LoraCache(catalogue, settings.adapters.host_slots if settings.adapters else None)
         self.stalled_s = 0.0  # counted in checks, so that a pause of the router's own is not held against the server
 

@@ -1,5 +1,6 @@
 """The gRPC connection to one server."""
 
+import re
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -8,9 +9,13 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
 from router.backends.triton.body import Metadata, ServerError
+from router.backends.triton.tls import credentials
+from router.config.schema import Model
 from router.errors import Code
 
 MOST_MESSAGE_BYTES = 2**31 - 1
+
+RESTRICTED = re.compile(r"This protocol is restricted, expecting header '(triton-grpc-protocol-[\w.-]+)'", re.ASCII)
 
 _SERVICE = "/inference.GRPCInferenceService/"
 # No keepalive pings: by default Triton closes a connection that sends them.
@@ -31,9 +36,12 @@ _OPTIONS = {
 class Channel:
     """Every failure is a ServerError."""
 
-    def __init__(self, address: str, api_key: str | None) -> None:
-        self._address = address
-        self._key: Metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
+    def __init__(self, address: str, settings: Model) -> None:
+        self._target = f"dns:///{address.removeprefix('https://')}"
+        self._credentials = credentials(settings.server_tls) if address.startswith("https://") else None
+        self._api_key = settings.api_key
+        self._key: Metadata = [("authorization", f"Bearer {self._api_key}")] if self._api_key else []
+        self._unlocking: dict[str, str] = {}  # the headers that the server's restricted calls have asked for
         self._open()
 
     async def reopen(self) -> None:
@@ -46,14 +54,22 @@ class Channel:
         await self._channel.close()
 
     async def ask(self, method: str, timeout_s: float, **fields: Any) -> Any:
+        """Triton names the header that a restricted call needs, so `api_key` is then sent in it."""
         request = getattr(pb, f"{method}Request")(**fields).SerializeToString()
         call: Any = self._channel.unary_unary(_SERVICE + method)
+        sent = dict(self._unlocking)
         try:
-            return getattr(pb, f"{method}Response").FromString(
-                await call(request, timeout=timeout_s, metadata=self._key)
-            )
+            reply = await call(request, timeout=timeout_s, metadata=[*self._key, *sent.items()])
+            return getattr(pb, f"{method}Response").FromString(reply)
         except (grpc.aio.AioRpcError, DecodeError) as error:
-            raise _translated(error) from None
+            refusal = _translated(error)
+        if not (restricted := RESTRICTED.fullmatch(refusal.message)):
+            raise refusal
+        if not self._api_key or (header := restricted[1].lower()) in sent:
+            problem = f"the server restricts {method}; set `api_key` to the value of its header {restricted[1]}"
+            raise ServerError(Code.PERMISSION_DENIED, problem)
+        self._unlocking[header] = self._api_key
+        return await self.ask(method, timeout_s, **fields)
 
     async def infer(
         self, message: bytes, metadata: Metadata, unary: bool, timeout_s: float | None = None
@@ -77,7 +93,10 @@ class Channel:
             call.cancel()
 
     def _open(self) -> None:
-        self._channel = grpc.aio.insecure_channel(f"dns:///{self._address}", list(_OPTIONS.items()))
+        if self._credentials:
+            self._channel = grpc.aio.secure_channel(self._target, self._credentials, list(_OPTIONS.items()))
+        else:
+            self._channel = grpc.aio.insecure_channel(self._target, list(_OPTIONS.items()))
         self._unary: Any = self._channel.unary_unary(_SERVICE + "ModelInfer")
         # On the wire, this is a stream whose client sends one message and closes its half.
         self._stream: Any = self._channel.unary_stream(_SERVICE + "ModelStreamInfer")

@@ -9,12 +9,13 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
+from functools import partial
 
 from tritonclient.grpc import service_pb2 as pb
 
 from router.backends.base import Watcher
 from router.backends.triton.body import ServerError, error_in
-from router.backends.triton.channel import Channel
+from router.backends.triton.channel import RESTRICTED, Channel
 from router.backends.triton.model import Signature
 from router.config.schema import TRITON_NAMES, Model
 from router.errors import Code
@@ -35,6 +36,7 @@ class Health:
         channel: Channel,
         watcher: Watcher,
         settings: Model,
+        name: str,
         busy: Callable[[], bool],
         abandon: Callable[[str, str | None], None],
     ) -> None:
@@ -42,6 +44,7 @@ class Health:
         self.is_router = False
         self.index: list[pb.RepositoryIndexResponse.ModelIndex] = []
         self._channel, self._watcher, self._settings = channel, watcher, settings
+        self._likely_models = dict.fromkeys((name, *settings.aliases, *TRITON_NAMES))
         self._busy, self._abandon = busy, abandon
         self._timeout_s = min(2.0, settings.stall_s / 2)
         self._state = "down"  # or "up" or "paused", as the watcher was last told
@@ -127,7 +130,11 @@ class Health:
         return True
 
     async def _read_index(self) -> None:
-        index = list((await self._channel.ask("RepositoryIndex", self._timeout_s)).models)
+        try:
+            index = list((await self._channel.ask("RepositoryIndex", self._timeout_s)).models)
+        except ServerError as error:
+            if self.is_router or error.code is Code.DEADLINE_EXCEEDED or not (index := await self._find_models()):
+                raise
         models = names = frozenset(entry.name for entry in index if entry.state == "READY")
         if not names:
             raise ServerError(Code.UNAVAILABLE, "it has no model that is ready")
@@ -136,6 +143,16 @@ class Health:
             models = names & {*(one.name for one in statistics.model_stats), *TRITON_NAMES}
         self.index, self._indexed_s = index, time.monotonic()
         self._watcher.offers(models, names - models)
+
+    async def _find_models(self) -> list[pb.RepositoryIndexResponse.ModelIndex]:
+        """Without the index: statistics list every ready model, and if they are closed too, we ask by name."""
+        try:
+            statistics = await self._channel.ask("ModelStatistics", self._timeout_s)
+            found = [(one.name, one.version) for one in statistics.model_stats]
+        except ServerError:
+            ask = partial(self._channel.ask, "ModelReady", self._timeout_s)
+            found = [(name, "") for name in self._likely_models if (await ask(name=name)).ready]
+        return [pb.RepositoryIndexResponse.ModelIndex(name=name, version=v, state="READY") for name, v in found]
 
     async def _wait_for_recovery(self, model: str, reason: str) -> None:
         while error := await self._try_model(model):
@@ -156,7 +173,10 @@ class Health:
                     if message.error_message:
                         raise error_in(message)
         except ServerError as error:
-            if error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED) or DEAD_STUB.fullmatch(error.message):
+            unanswered = error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED) and not RESTRICTED.match(
+                error.message
+            )
+            if unanswered or DEAD_STUB.fullmatch(error.message):
                 return error
         return None
 
