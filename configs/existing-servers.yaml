@@ -6,7 +6,6 @@ models:
   vllms:
     engine: openai
     urls: [http://127.0.0.1:9100, http://127.0.0.1:9101]
-    # Optional, and worth giving: with these, a request waits in the router until a server can start it.
+    # Optional: vLLM tells its KV cache and its adapter slots, but not these two.
     max_batch_size: 256
-    kv_cache_tokens: 400000
-    adapters: {gpu_slots: 8, host_slots: 32}
+    adapters: {host_slots: 32}

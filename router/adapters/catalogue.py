@@ -17,7 +17,7 @@ from router.adapters.adapter import Adapter, AdapterInfo
 from router.adapters.base import Array, read_base
 from router.adapters.directory import Directory
 from router.adapters.entry import Entry, about
-from router.adapters.kept import Kept
+from router.adapters.kept import Kept, Trial
 from router.adapters.snapshots import Snapshots
 from router.adapters.store import Key, Record, Store, link_files
 from router.adapters.turns import Turns
@@ -120,7 +120,7 @@ class Catalogue:
 
         return await self._in_turn(key, work)
 
-    async def add(self, name: str, source: str) -> Adapter:
+    async def add(self, name: str, source: str, trial: Trial | None = None) -> Adapter:
         if not folders.is_name(name):
             raise invalid(f"{quote(name)} will not do; {NAME_RULE}")
 
@@ -133,7 +133,7 @@ class Catalogue:
                 raise invalid(str(error)) from error
             with about(name):
                 return await self._kept.put(
-                    Record(name, source), partial(folders.copy, folder, limit_bytes=self._limit)
+                    Record(name, source), partial(folders.copy, folder, limit_bytes=self._limit), trial
                 )
 
         return await self._in_turn(name, work)

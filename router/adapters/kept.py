@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable, Container
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from router.adapters.entry import Entry, label
 from router.adapters.snapshots import Fill, Snapshots
 from router.adapters.store import Key, Record, Store, hollow, link_files, mark_used, size_of
 from router.errors import Code, RequestError
+
+Trial = Callable[[Adapter], Awaitable[None]]  # raises if the adapter must not be kept
 
 
 class Kept:
@@ -26,7 +28,7 @@ class Kept:
         self.size += size
         return entry
 
-    async def put(self, record: Record, fill: Fill) -> Adapter:
+    async def put(self, record: Record, fill: Fill, trial: Trial | None = None) -> Adapter:
         """Comes back held. Nothing that was accepted is touched until the new adapter is valid and safe on disk."""
 
         def measured(staged: Path) -> int:
@@ -38,6 +40,8 @@ class Kept:
         try:
             self.check_room(record.key, size)
             version = await snapshots.take(label(record.key), partial(link_files, staged))
+            if trial:
+                await trial(version.adapter)
             folder = await snapshots.run(partial(self._store.keep, staged, record))
         except BaseException:
             snapshots.later(partial(shutil.rmtree, staged, ignore_errors=True))

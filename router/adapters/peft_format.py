@@ -106,11 +106,20 @@ def parts(folder: Path) -> tuple[str, ...]:
         return tuple(sorted(set(map(part_of, file.keys()))))
 
 
+def module_sizes(folder: Path) -> dict[str, tuple[int, int]]:
+    """The inputs and outputs of each module that a checked adapter changes."""
+    with safe_open(folder / PEFT.weights, "np") as file:
+        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    paths = sorted({name.removeprefix(PREFIX).rsplit(".", 2)[0] for name in shapes})
+    return {
+        path: (shapes[f"{PREFIX}{path}.lora_A.weight"][1], shapes[f"{PREFIX}{path}.lora_B.weight"][0]) for path in paths
+    }
+
+
 def fill_layers(folder: Path, base: Base) -> None:
     """Gives a checked adapter one module of zeros in each layer that it leaves out, which changes no answer."""
     linears = base.linears or {}
-    with safe_open(folder / PEFT.weights, "np") as file:
-        paths = {name.removeprefix(PREFIX).rsplit(".", 2)[0] for name in file.keys()}  # noqa: SIM118
+    paths = module_sizes(folder)
     layers, module = {place(path)[0] for path in paths}, place(min(paths))[1]
     blank = {layer: path for path in linears for layer, name in [place(path)] if name == module and layer not in layers}
     if blank:

@@ -106,7 +106,8 @@ class Admin:
         order: _NewAdapter = parse_json(await read_body(request), _NewAdapter)
         if order.name in self._service.names:
             raise RequestError(Code.ALREADY_EXISTS, f"{quote(order.name)} names a model; choose another name")
-        adapter = await self.pool(request).catalogue.add(order.name, order.source)
+        pool = self.pool(request)
+        adapter = await pool.catalogue.add(order.name, order.source, pool.try_adapter)
         return {"name": adapter.name, "version": adapter.key}
 
     async def _remove_adapter(self, request: web.Request) -> None:

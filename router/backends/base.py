@@ -1,10 +1,26 @@
 """The one interface between dispatch and a worker of any kind."""
 
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
 
+from router.adapters.adapter import Adapter
 from router.errors import RequestError
 from router.messages import Hello, Report
 from router.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class ServerLimits:
+    """What an existing server says of itself. None means that it does not say."""
+
+    max_batch_size: int | None = None
+    kv_cache_tokens: int | None = None
+    max_seq_len: int | None = None
+    prefix_cache: bool | None = None
+    gpu_slots: int | None = None
+    max_rank: int | None = None
+    reserves_max_tokens: bool = False  # it sets KV cache aside for the longest answer that a request allows
+    version: str = ""
 
 
 class Attempt(Protocol):
@@ -40,6 +56,9 @@ class Watcher(Protocol):
     def offers(self, models: frozenset[str], adapters: frozenset[str] = frozenset()) -> None:
         """The names that another's server answers to. Clients may use them, and they outlast its being down."""
 
+    def sized(self, limits: ServerLimits) -> None:
+        """What another's server has room for. It may be told again at any time, and settings in the config win."""
+
 
 class Backend(Protocol):
     async def run(self) -> None:
@@ -50,3 +69,11 @@ class Backend(Protocol):
 
     def cancel(self, attempt: Attempt) -> None:
         """Stop the work on the worker, and forget the attempt."""
+
+
+@runtime_checkable
+class TriesAdapters(Protocol):
+    """A backend whose server can be asked whether an adapter suits it."""
+
+    async def try_adapter(self, adapter: Adapter) -> bool:
+        """Raises RequestError if the server refuses it, and returns False if the server cannot tell."""

@@ -12,6 +12,8 @@ from rich.text import Text
 _COLOURS = {"ready": "green", "starting": "yellow", "draining": "yellow", "backoff": "red", "failed": "red"}
 _COLUMNS = {"id": "Worker", "state": "State", "pid": "PID", "gpus": "GPUs", "url": "URL", "in_flight": "In flight"}
 _COLUMNS |= {"served": "Served", "restarts": "Restarts", "slots": "Slots", "adapter_tiers": "Adapters"}
+_LIMITS = {"max_batch_size": "batch of {:,}", "kv_cache_tokens": "KV cache of {:,} tokens"}
+_LIMITS |= {"max_seq_len": "context of {:,} tokens", "gpu_slots": "{} adapter slots", "max_rank": "rank up to {}"}
 _MOST_NAMES = 8
 _PLACES = {"gpu": ", already on the GPU", "host": ", loaded from host memory", "disk": ", loaded from disk"}
 
@@ -47,8 +49,8 @@ def status_view(status: dict[str, Any], brief: bool = False) -> Group:
     head = plain(f"Router {status['router_pid']} is {state}, with {status['queued']} queued\n", "bold")
     errors = [plain(f"{worker['id']}: {worker['error']}", "red") for worker in status["workers"] if worker["error"]]
     advice = [plain(f"{model['name']}: {model['advice']}", "yellow") for model in status["models"] if model["advice"]]
-    self_tests = () if brief else _self_tests(status["workers"])
-    return Group(head, worker_table(status["workers"], brief), *errors, *advice, *self_tests)
+    details = () if brief else (*_server_limits(status["workers"]), *_self_tests(status["workers"]))
+    return Group(head, worker_table(status["workers"], brief), *errors, *advice, *details)
 
 
 def self_test_lines(result: dict[str, Any]) -> list[Text]:
@@ -60,6 +62,18 @@ def self_test_lines(result: dict[str, Any]) -> list[Text]:
     lines += [plain(f"refuses {feature}: {why}") for feature, why in result["refused"].items()]
     lines.append(plain(f"reused after a cancel: {result['reused_after_cancel']}"))
     return lines + [plain(f"an adapter's first use: {_ms(result['adapter_load_s'])}")] * bool(result["adapter_load_s"])
+
+
+def _server_limits(workers: list[dict[str, Any]]) -> Iterator[Text]:
+    """Once for the existing servers that have the same."""
+    alike: dict[str, list[str]] = {}
+    for worker in workers:
+        known = [form.format(worker[key]) for key, form in _LIMITS.items() if worker.get(key)]
+        if (cache := worker.get("prefix_cache")) is not None:
+            known.append(f"prefix cache {'on' if cache else 'off'}")
+        if known and not worker.get("self_test"):
+            alike.setdefault(", ".join(known), []).append(worker["id"])
+    return (plain(f"Limits of {_some(names)}: {known}") for known, names in alike.items())
 
 
 def _self_tests(workers: list[dict[str, Any]]) -> Iterator[Text]:

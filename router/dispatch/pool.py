@@ -4,11 +4,13 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from router.adapters.adapter import Adapter
 from router.adapters.catalogue import Catalogue
-from router.backends.base import Backend, Watcher
+from router.backends.base import Backend, TriesAdapters, Watcher
 from router.config.schema import Config, Queue
 from router.control import ToSupervisor
 from router.dispatch.flight import Flight, RetryBudget
@@ -68,6 +70,11 @@ class Pool:
     def ready(self) -> bool:
         return self._unready_since_s is None
 
+    @property
+    def max_seq_len(self) -> int | None:
+        """The longest sequence that every worker takes, among those that have said."""
+        return min(filter(None, (worker.max_seq_len for worker in self.workers.values())), default=None)
+
     def backends(self) -> dict[str, Backend]:
         """Those of the workers that are up, the ready ones first."""
         workers = sorted(self.workers.values(), key=lambda worker: bool(worker.holds))
@@ -81,6 +88,20 @@ class Pool:
         """Why no worker can serve the adapter, if none can."""
         reasons = [worker.refusal(adapter) for worker in self.workers.values() if worker.limits]
         return reasons[0] if reasons and all(reasons) else None
+
+    async def try_adapter(self, adapter: Adapter) -> None:
+        """Raises if some server refuses it and none takes it. Requests pass over a server that refuses."""
+        refusal = None
+        for backend in self.backends().values():
+            try:
+                with suppress(asyncio.TimeoutError):
+                    if isinstance(backend, TriesAdapters):
+                        if await asyncio.wait_for(backend.try_adapter(adapter), self.plan.settings.prefill_stall_s):
+                            return
+            except RequestError as error:
+                refusal = error
+        if refusal:
+            raise refusal
 
     def connect(self, address: str, watcher: Watcher) -> Backend:
         return self._wiring.connect(address, watcher, self)
@@ -174,7 +195,11 @@ class Pool:
     def _enqueue(self, flight: Flight) -> None:
         self._waiting.add(flight)
         self._waiting_bytes += flight.request.size_bytes
-        self.scheduler.submit(flight.ticket)
+        ticket = flight.ticket
+        if self.encoder is None and self.scheduler.too_large(ticket):
+            # Clearing a server for it would be in vain: the server refuses it, or runs it in parts by itself.
+            ticket.prompt_tokens, ticket.sequences, ticket.blocks = 0, 1, ()
+        self.scheduler.submit(ticket)
         self._schedule()
         if flight.worker is None:
             flight.wait()

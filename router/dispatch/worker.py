@@ -4,7 +4,7 @@ import asyncio
 import logging
 from typing import TYPE_CHECKING
 
-from router.backends.base import Backend
+from router.backends.base import Backend, ServerLimits
 from router.config.schema import Adapters
 from router.control import ProcessState, Ready, Replace, State
 from router.dispatch.flight import Flight
@@ -29,6 +29,7 @@ class Worker:
         self.backend: Backend | None = None
         self.load: Load | None = None  # None while it is down
         self.limits: Limits | None = None  # of its latest process, if it is our own
+        self.server_limits = ServerLimits()  # if it is another's
         self.flights: set[Flight] = set()
         self.served = 0
         self.adapters_used: dict[str, None] = {}  # lately, by key, the latest last
@@ -49,6 +50,10 @@ class Worker:
         if self.load is None or "paused" in self.holds:
             return "backoff" if self.error and not self.process else "starting"
         return "starting" if "warming" in self.holds else "draining" if self.holds else "ready"
+
+    @property
+    def max_seq_len(self) -> int | None:
+        return (self.limits or self.server_limits).max_seq_len
 
     @property
     def asked_rank(self) -> int:
@@ -161,6 +166,13 @@ class Worker:
     def offers(self, models: frozenset[str], adapters: frozenset[str] = frozenset()) -> None:
         self.models, self.adapters = models, adapters
 
+    def sized(self, limits: ServerLimits) -> None:
+        if limits != self.server_limits:
+            self.server_limits = limits
+            if self.load:
+                self.load.resize(self._capacity(None))
+                self._announce()
+
     def _attach(self, address: str) -> None:
         self.backend = self.pool.connect(address, self)
         self._running = self.pool.spawn(self.backend.run())
@@ -183,13 +195,15 @@ class Worker:
                 answer_cache=limits.answer_cache,
                 host_kv_cache_tokens=limits.host_kv_cache_tokens,
             )
-        settings = self.pool.plan.settings
+        settings, told = self.pool.plan.settings, self.server_limits
         adapters = settings.adapters or Adapters()
         return Capacity(
-            max_batch_size=settings.max_batch_size,
-            kv_cache_tokens=settings.kv_cache_tokens,
-            reserves_max_tokens=settings.engine == "triton" or settings.server == "trtllm-serve",
-            gpu_slots=adapters.gpu_slots,
+            max_batch_size=settings.max_batch_size or told.max_batch_size,
+            kv_cache_tokens=settings.kv_cache_tokens or told.kv_cache_tokens,
+            max_seq_len=told.max_seq_len,
+            reserves_max_tokens=settings.engine == "triton" or told.reserves_max_tokens,
+            prefix_cache=told.prefix_cache is not False,
+            gpu_slots=adapters.gpu_slots or told.gpu_slots,
             host_slots=adapters.host_slots,
             adapter_lifetime=adapters.lifetime,
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from router.errors import SetupError
-from router.model.shape import read_json
+from router.model.shape import Shape, read_json
 from router.plan import EngineSpec
 
 Linears = dict[str, tuple[int, int]]  # a module's full path -> its inputs and outputs
@@ -27,15 +27,15 @@ def part_of(path: str) -> str:
 
 def read_linears(spec: EngineSpec) -> Linears:
     """From the checkpoint's headers. A built engine has none, and is taken to have a Llama's modules."""
-    return _checkpoint_linears(spec) or {
+    return checkpoint_linears(Path(spec.folder), spec.shape) or {
         f"model.layers.{layer}.{'self_attn' if module in _ATTENTION else 'mlp'}.{module}": sizes
         for layer in range(spec.shape.layers)
         for module, sizes in spec.shape.linears().items()
     }
 
 
-def _checkpoint_linears(spec: EngineSpec) -> Linears:
-    folder, usual = Path(spec.folder), spec.shape.linears()
+def checkpoint_linears(folder: Path, shape: Shape) -> Linears:
+    usual = shape.linears()
     transposed = read_json(folder / "config.json").get("model_type") == "gpt2"
     linears: Linears = {}
     for file in sorted(folder.glob("model*.safetensors")):

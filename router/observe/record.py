@@ -66,7 +66,7 @@ def record_of(flight: Flight) -> Record:
         ticket.tenant,
         request.adapter.name[:_MOST_NAME_CHARS] if request.adapter else "",
         ticket.priority,
-        ticket.prompt_tokens,
+        ticket.prompt_tokens or flight.request.prompt_tokens,
         ticket.max_tokens,
         ticket.made,
         outcome,

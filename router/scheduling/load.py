@@ -17,6 +17,7 @@ _GUESSED_CACHE_TOKENS = 200_000
 _SHORTEST_PREFIX = 256  # a shorter match saves too little to choose a worker by
 _RECENT_S = 2.5
 _HEADROOM = 0.1  # the share of KV cache that new tickets leave for answers to grow into
+_ESTIMATE_MARGIN = 2  # a prompt's length can be an estimate, and this many times too high
 _FEWEST_STEPS = 8  # tokens come in bursts, so a shorter answer says little about a step
 
 
@@ -26,6 +27,7 @@ class Capacity:
 
     max_batch_size: int | None = None
     kv_cache_tokens: int | None = None
+    max_seq_len: int | None = None
     reserves_max_tokens: bool = True  # as TensorRT-LLM does; vLLM takes KV as the answer grows
     prefix_cache: bool = True
     gpu_slots: int | None = None
@@ -83,10 +85,8 @@ def time_per_token_s(step_s: float, stalled: float) -> float:
 class Load:
     def __init__(self, worker: str, capacity: Capacity, rates: Rates, lifetimes: Lifetimes) -> None:
         self.worker = worker
-        self.capacity = capacity
-        self.sized = bool(capacity.max_batch_size or capacity.kv_cache_tokens)
         self.open = False  # takes tickets that are not pinned to it
-        self.adapters = Residency(capacity.gpu_slots or _UNLIMITED, capacity.host_slots or 0)
+        self.adapters = Residency(0, 0)
         self.adapters_seen: dict[str, int] = {}  # -> its slots; this and the next are kept only under a lifetime budget
         self.lifetime_left = capacity.adapter_lifetime or 0
         self.tickets: dict[Ticket, _Stay] = {}
@@ -105,10 +105,6 @@ class Load:
         self._rates = rates
         self._lifetimes = lifetimes
         self._growing = 0  # answers that have another slice to come
-        self._most_sequences = capacity.max_batch_size or _UNLIMITED
-        self._most_kv_tokens = capacity.kv_cache_tokens or _UNLIMITED
-        cache_tokens = (capacity.kv_cache_tokens or _GUESSED_CACHE_TOKENS) + capacity.host_kv_cache_tokens
-        self._prefixes = PrefixCache(cache_tokens if capacity.prefix_cache else 0)
         self._context_tokens = 0.0
         self._prefilled_s = -math.inf  # when it will be through the prompts that it has
         self._stalled = 0.0
@@ -116,6 +112,17 @@ class Load:
         self._context_seconds = 0.0  # this and the next two only ever grow
         self._prefill_tokens = 0
         self._adapter_loads = 0
+        self.resize(capacity)
+
+    def resize(self, capacity: Capacity) -> None:
+        """Its tickets stay, even if they no longer fit. What it had cached is forgotten."""
+        self.capacity = capacity
+        self.sized = bool(capacity.max_batch_size or capacity.kv_cache_tokens)
+        self.adapters.resize(capacity.gpu_slots or _UNLIMITED, capacity.host_slots or 0)
+        self._most_sequences = capacity.max_batch_size or _UNLIMITED
+        self._most_kv_tokens = capacity.kv_cache_tokens or _UNLIMITED
+        cache_tokens = (capacity.kv_cache_tokens or _GUESSED_CACHE_TOKENS) + capacity.host_kv_cache_tokens
+        self._prefixes = PrefixCache(cache_tokens if capacity.prefix_cache else 0)
 
     def serves(self, ticket: Ticket) -> bool:
         """Whether the ticket may come here, were its adapter no obstacle."""
@@ -144,6 +151,14 @@ class Load:
         If it waited here for all of them, narrow adapters would take each slot as it freed.
         """
         return not ticket.adapter or self.adapters.admits(ticket.adapter)
+
+    def could_hold(self, ticket: Ticket) -> bool:
+        """Whether the ticket would fit if nothing else ran here."""
+        return (
+            ticket.sequences <= self._most_sequences
+            and self._kv_tokens(ticket, ticket.made) <= self._most_kv_tokens
+            and ticket.prompt_tokens <= _ESTIMATE_MARGIN * (self.capacity.max_seq_len or _UNLIMITED)
+        )
 
     def fits(self, ticket: Ticket) -> bool:
         """An idle worker takes anything, so that what can never fit gets the engine's error and does not wait."""
@@ -309,6 +324,8 @@ class Load:
 
     def _kv_tokens(self, ticket: Ticket, made: int) -> int:
         """What the engine reserves for it, from the point where its answer has `made` tokens."""
+        if not ticket.prompt_tokens:
+            return 0
         answer = (
             self._slice_end(ticket, made) if self.capacity.reserves_max_tokens else made + int(ticket.expected_tokens)
         )

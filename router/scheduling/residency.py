@@ -26,6 +26,10 @@ class Residency:
         self.free_slots = gpu_slots  # below 0 in the scheduler, while an engine holds a job back until it fits
         self._wide: dict[str, int] = {}  # adapter -> its slots, where that is more than one
 
+    def resize(self, gpu_slots: int, host_slots: int) -> None:
+        self.free_slots += gpu_slots - self.gpu_slots
+        self.gpu_slots, self.host_slots = gpu_slots, max(host_slots, gpu_slots)
+
     @property
     def used_slots(self) -> int:
         return self.gpu_slots - max(0, self.free_slots)

@@ -138,6 +138,11 @@ class Scheduler:
             self.experience.lengths.learn(ticket)
             self._compare_speeds()
 
+    def too_large(self, ticket: Ticket) -> bool:
+        """Whether there are workers for it, and none could hold it even when idle."""
+        holds = (load.could_hold(ticket) for load in self.loads.values() if load.serves(ticket))
+        return not (next(holds, True) or any(holds))
+
     def prefetch(self, ticket: Ticket) -> str | None:
         """The worker, if any, that should read a waiting ticket's adapter into host memory now."""
         loads = [load for load in self.loads.values() if load.may_run(ticket) and not load.capacity.adapter_lifetime]

@@ -14,7 +14,7 @@ _TOPIC_BLOCKS = 16
 @dataclass(eq=False, slots=True)
 class Ticket:
     arrived_s: float
-    prompt_tokens: int  # 0 for work that is not a language model's, whose cost is unknown
+    prompt_tokens: int  # 0 where the cost is unknown: it is not a language model's work, or too large for any worker
     max_tokens: int
     sequences: int = 1  # beams, or the answers that a server makes for one request
     adapter: str = ""  # the version's key

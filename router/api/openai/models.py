@@ -58,4 +58,4 @@ def _model_names(client: Client, pool: Pool) -> list[str]:
 
 def _card(name: str, pool: Pool, parent: str | None) -> dict[str, Any]:
     card = {"id": name, "object": "model", "created": _STARTED_UNIX_S, "owned_by": "trtllm-router", "parent": parent}
-    return card | {"max_model_len": pool.hello.limits.max_seq_len if pool.hello else None}
+    return card | {"max_model_len": pool.max_seq_len}

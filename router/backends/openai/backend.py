@@ -69,6 +69,13 @@ class OpenAiBackend:
             exchange.hang_up()
             exchange.task.cancel()
 
+    async def try_adapter(self, adapter: Adapter) -> bool:
+        if self._health.offer.kind == "vllm" and adapter.is_peft:
+            with suppress(Lost):
+                await self._loader.load(adapter)
+                return True
+        return False
+
     def _phases(self) -> list[Phase]:
         return [exchange.phase for exchange in self._exchanges.values()]
 

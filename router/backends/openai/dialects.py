@@ -1,5 +1,6 @@
 """What a server offers, and how each kind is told which adapter to use."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
@@ -8,11 +9,15 @@ import msgspec
 from msgspec import Struct
 
 from router.adapters.adapter import Adapter
+from router.backends.base import ServerLimits
 from router.backends.openai.call import CHAT, COMPLETIONS, Call, Lost, Unable
 from router.backends.openai.connection import Connection
+from router.backends.openai.limits import LlamaProps, read_page
 from router.backends.openai.loader import PREFIX, loaded_name
 from router.errors import Code, invalid, quote
 from router.request import Caller
+
+EMBEDDINGS = "/v1/embeddings"
 
 _ROUTER = "trtllm-router"
 _KINDS = {  # by `owned_by`
@@ -30,6 +35,20 @@ class _Card(Struct):
     owned_by: str | None = None
     parent: str | None = None
     root: str | None = None
+    # Servers that we do not know use these names too, for values of any type.
+    max_model_len: Any = None
+    meta: Any = None
+    status: Any = None
+
+    @property
+    def max_seq_len(self) -> int | None:
+        length = self.max_model_len or (self.meta.get("n_ctx") if isinstance(self.meta, dict) else None)
+        return length if isinstance(length, int) and length > 0 else None
+
+    @property
+    def in_memory(self) -> bool:
+        """With several models, llama.cpp lists those that it could load too."""
+        return not isinstance(self.status, dict) or self.status.get("value", "loaded") == "loaded"
 
 
 class _Listing(Struct):
@@ -53,30 +72,54 @@ class Offer:
     adapters: dict[str, str] = field(default_factory=dict)  # a name for clients -> the server's own
     numbered: dict[int, str] = field(default_factory=dict)  # llama.cpp's adapters
     loaded: dict[str, str] = field(default_factory=dict)  # what routers have loaded into it: name -> folder
+    in_memory: list[str] = field(default_factory=list)  # the models that it can run without loading one
+    source: str = ""  # the base model's folder or hub name
+    max_seq_len: int | None = None
+    process: str = ""  # differs after a restart, where the server shows that
+    limits: ServerLimits = field(default_factory=ServerLimits)
 
 
-async def read_offer(connection: Connection, kind: str | None) -> Offer:
+async def read_offer(connection: Connection, kind: str | None, before: Offer | None) -> Offer:
+    """`before` is the last one, if the server has been in service ever since."""
     status, body = await connection.fetch("/v1/models")
     if status in (401, 403):
         raise Lost(f"it answered /v1/models with {status}; set `api_key` to the server's key")
     cards = _decode("/v1/models", status, body, _Listing).data
     offer = Offer(kind or (_KINDS.get(cards[0].owned_by or "") if cards else None))
-    for card in cards:
-        if not card.parent:
-            offer.models.append(card.id)
-        elif card.id.startswith(PREFIX):
+    if models := [card for card in cards if not card.parent]:
+        offer.models = [card.id for card in models]
+        offer.in_memory = [card.id for card in models if card.in_memory]
+        offer.source = models[0].root or ""
+        offer.max_seq_len = max(card.max_seq_len or 0 for card in models) or None
+    for card in [card for card in cards if card.parent]:
+        if card.id.startswith(PREFIX):
             offer.loaded[card.id] = card.root or ""
         else:
             offer.adapters[card.id] = card.id
             if offer.kind == "sglang":
                 offer.adapters[f"{card.parent}:{card.id}"] = card.id
     if offer.kind == "llama.cpp":
-        files = _decode("/lora-adapters", *await connection.fetch("/lora-adapters"), list[_LlamaAdapter])
-        stems = [PurePosixPath(file.path).stem for file in files]
-        for file, stem in zip(files, stems, strict=True):
-            name = stem if stems.count(stem) == 1 and stem not in offer.models else file.path
-            offer.numbered[file.id] = offer.adapters[name] = name
+        props = await read_page(connection, "/props", LlamaProps) or LlamaProps()
+        offer.process = props.media_marker
+        # Asking for its adapters wakes a sleeping model, so we ask only if a restart may have renumbered them.
+        if before and before.process == offer.process and (offer.process or props.is_sleeping or not before.numbered):
+            offer.numbered = before.numbered
+        else:
+            offer.numbered = await _read_llama_adapters(connection, offer.models)
+        offer.adapters |= {name: name for name in offer.numbered.values()}
     return offer
+
+
+async def _read_llama_adapters(connection: Connection, models: list[str]) -> dict[int, str]:
+    status, body = await connection.fetch("/lora-adapters")
+    if status == 400:
+        return {}  # it serves several models, and each applies the adapters that it was started with
+    files = _decode("/lora-adapters", status, body, list[_LlamaAdapter])
+    stems = [PurePosixPath(file.path).stem for file in files]
+    return {
+        file.id: stem if stems.count(stem) == 1 and stem not in models else file.path
+        for file, stem in zip(files, stems, strict=True)
+    }
 
 
 def _decode(path: str, status: int, body: bytes, kind: Any) -> Any:
@@ -96,8 +139,8 @@ def translate(call: Call, adapter: Adapter | None, caller: Caller, offer: Offer)
     base = call.model if call.model in offer.models or not offer.models else offer.models[0]
     fields = call.fields | {"model": base}
     if adapter:
-        if kind not in _BY_MODEL_NAME and call.route not in (COMPLETIONS, CHAT):
-            raise _unable(adapter, f"only vLLM is known to apply one on {call.route}")
+        if not _applies_adapters(offer, call.route):
+            raise _unable(adapter, f"this server is not known to apply one on {call.route}")
         fields |= _from_catalogue(adapter, kind) if adapter.weights else _from_server(call, adapter, offer)
     if "lora" in fields or offer.numbered:
         fields["lora"] = _scales(call, fields.get("lora", []), offer)
@@ -108,6 +151,12 @@ def translate(call: Call, adapter: Adapter | None, caller: Caller, offer: Offer)
     if caller.cache_scope and (kind in ("vllm", "sglang", _ROUTER) or (kind == "trtllm-serve" and call.route == CHAT)):
         fields["cache_salt"] = caller.cache_scope
     return fields
+
+
+def _applies_adapters(offer: Offer, route: str) -> bool:
+    if offer.kind == "sglang" and route == EMBEDDINGS:  # older releases ignore `lora_path` there
+        return not [0, 1] <= [int(part) for part in re.findall(r"\d{1,9}", offer.limits.version)[:3]] < [0, 5, 9]
+    return offer.kind in _BY_MODEL_NAME or route in (COMPLETIONS, CHAT)
 
 
 def _from_catalogue(adapter: Adapter, kind: str | None) -> dict[str, Any]:

@@ -6,10 +6,12 @@ import os
 from collections import defaultdict
 
 from router.adapters.adapter import Adapter
+from router.adapters.served_model import check_fit, find_linears
 from router.backends.openai.call import Lost, Unable
 from router.backends.openai.connection import Connection
-from router.errors import Code, quote
+from router.errors import Code, RequestError, quote
 from router.messages import Weights
+from router.model.linears import Linears
 
 PREFIX = "trtllm-router-"
 
@@ -25,6 +27,12 @@ class Loader:
         self._loaded: set[str] = set()
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._stores: set[str] = set()  # other routers may use the server too, and theirs are not ours to unload
+        self._source = ""
+        self._linears: Linears | None = None  # read on first use
+
+    def runs(self, source: str) -> None:
+        """The server has started, with the model from this folder or hub name."""
+        self._source, self._linears = source, None
 
     async def load(self, adapter: Adapter) -> None:
         assert adapter.weights
@@ -32,6 +40,7 @@ class Loader:
         async with self._turns[name]:
             if name in self._loaded:
                 return
+            await self._check_fit(adapter.name, folder)
             self._stores.add(os.path.dirname(folder))
             status, body = await self._connection.fetch(
                 "/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder}
@@ -40,12 +49,24 @@ class Loader:
                 raise Lost(f"it answered {status} when asked to load an adapter")
             if status != 200 and b"already been loaded" not in body:
                 said = body.decode(errors="replace").replace(folder, "its folder")
+                needs = "--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and the right to read the adapter store"
+                if "max_lora_rank" in said:
+                    needs = f"a --max-lora-rank of at least {adapter.weights.rank}"
                 raise Unable(
                     Code.INVALID_ARGUMENT,
-                    f"vLLM did not load adapter {quote(adapter.name)} ({status}: {quote(said, 300)}). It needs "
-                    "--enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and the right to read the adapter store",
+                    f"vLLM did not load adapter {quote(adapter.name)} ({status}: {quote(said, 300)}). It needs {needs}",
                 )
             self._loaded.add(name)
+
+    async def _check_fit(self, name: str, folder: str) -> None:
+        """vLLM loads an adapter of a smaller model without complaint, and answers with it."""
+        if (linears := self._linears) is None:
+            linears = self._linears = await asyncio.to_thread(find_linears, self._source)
+        try:
+            if linears:
+                await asyncio.to_thread(check_fit, folder, linears)
+        except RequestError as error:
+            raise Unable(error.code, f"adapter {quote(name)} cannot be used: {error}") from error
 
     def forget(self, name: str) -> None:
         self._loaded.discard(name)
