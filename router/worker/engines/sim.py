@@ -1,8 +1,8 @@
-"""An engine's timing with no weights. Tokens depend on the prompt, the adapter and the position, and nothing else."""
+"""An engine's timing with no weights. A token depends on the adapter and the tokens before it, and nothing else."""
 
 import asyncio
-import hashlib
 import time
+import zlib
 from array import array
 from dataclasses import dataclass
 
@@ -87,8 +87,8 @@ class SimEngine:
         kv_tokens = len(job.prompt) + sampling.max_tokens
         work = Work(job.id, len(tokens), kv_tokens - len(tokens), kv_tokens, adapter, blocks)
         work.slots = self.limits.slots(job.adapter)
-        digest = hashlib.blake2b(array("I", job.prompt), digest_size=8, key=adapter.encode()).digest()
-        self._sequences[job.id] = _Sequence(job, work, int.from_bytes(digest, "little"), tokens)
+        seed = zlib.crc32(array("I", tokens), zlib.crc32(adapter.encode()))
+        self._sequences[job.id] = _Sequence(job, work, seed, tokens)
         self._batcher.add(work)
         self._work_came.set()
 
@@ -135,7 +135,7 @@ class SimEngine:
 
     def _next(self, sequence: _Sequence, finished: bool) -> Tokens:
         sampling, words, history = sequence.job.sampling, self._words, sequence.tokens
-        index = ((sequence.seed + len(history) - len(sequence.job.prompt)) * _MIXER >> 48) % len(words)
+        index = (sequence.seed * _MIXER >> 48) % len(words)
         token = words[index]
         if sampling.bad_ids:
             banned = {ids[-1] for ids in sampling.bad_ids if history[len(history) - len(ids) + 1 :] == ids[:-1]}
@@ -144,6 +144,7 @@ class SimEngine:
         if len(history) == sequence.work.prompt_tokens:
             tokens.cached_tokens = sequence.work.cached_tokens
         history.append(token)
+        sequence.seed = zlib.crc32(array("I", [token]), sequence.seed)
         if sampling.logprobs is not None:  # it is certain of each token
             tokens.logprobs, tokens.alternatives = [0.0], [{token: 0.0} if sampling.logprobs else {}]
         return tokens
