@@ -32,6 +32,9 @@ class Attempt(Protocol):
     def output(self, item: Any, tokens: int) -> None:
         """Pass `item` to the API; None only counts the tokens."""
 
+    def count_prompt(self, tokens: int) -> None:
+        """The worker's own count replaces the estimate."""
+
     def finish(self, error: RequestError | None = None) -> None:
         """The worker answered, if only with a refusal."""
 

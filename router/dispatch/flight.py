@@ -109,6 +109,9 @@ class Flight:
         if item is not None and self._receiver:
             self._receiver.output(item, self._worker_id)
 
+    def count_prompt(self, tokens: int) -> None:
+        self.ticket.prompt_tokens = tokens
+
     def finish(self, error: RequestError | None = None) -> None:
         if self.ended_s is not None:
             return

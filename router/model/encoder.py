@@ -36,6 +36,11 @@ class Encoder:
         encode = self._plain.encode if self._plain else self._ask_process
         return await asyncio.get_running_loop().run_in_executor(self._threads, encode, text, add_special_tokens)
 
+    async def decode(self, ids: list[int]) -> str:
+        if not self._plain:
+            raise RequestError(Code.UNIMPLEMENTED, "only a model with a plain tokenizer.json can be detokenised")
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._plain.decode, ids, False)
+
     def close(self) -> None:
         self._threads.shutdown(wait=False)
         if self._process:

@@ -1,9 +1,9 @@
 """One job's answer: its text, and where it ends. This is the same for every engine."""
 
 from router.messages import Delta, Job, Logprob
+from router.model.detokenizer import Detokenizer, StopStrings
 from router.model.tokenizer import Tokenizer
 from router.worker.engines.base import Tokens
-from router.worker.text import Detokenizer, StopStrings
 
 
 class Answer:

@@ -113,7 +113,7 @@ def test_hosts_come_and_go_under_load(network, tiny_model):
         front.wait_for_every_client()
 
     for failure in front.failures():
-        assert failure["api"].endswith("stream") and failure["worker"] in doomed, failure
+        assert failure["api"] == "grpc_stream" and failure["worker"] in doomed, failure
     whole = {(answer["prompt"], answer["text"]) for answer in front.answers() if not answer["error"]}
     assert len(whole) == CLIENTS, "a prompt got two different answers"
     assert "a background task failed" not in network.front.log

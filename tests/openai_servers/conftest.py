@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.support.openai_server import MockServer
-from tests.support.router import serving
+from tests.support.router import http, serving, wait_for
 
 
 def servers(*mocks, **settings):
@@ -24,6 +24,14 @@ def text_of(response):
     bodies = response.events or [response.json]
     assert not response.events or response.body.endswith(b"data: [DONE]\n\n"), response.body[-300:]
     return "".join(choice["text"] for body in bodies for choice in body["choices"])
+
+
+def counts_of(router, response):
+    """The tokens in and out that the router has on record."""
+    url = f"{router.metrics_url}/admin/requests/{response.headers['x-request-id']}"
+    wait_for(lambda: http(url).json["requests"][0]["outcome"] == "ok", "its record")
+    record = http(url).json["requests"][0]
+    return record["prompt_tokens"], record["output_tokens"]
 
 
 @pytest.fixture(scope="package")

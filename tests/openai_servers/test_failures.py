@@ -2,17 +2,14 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import openai
 import psutil
 import pytest
 
-from router.backends.openai.resume import Continuation
-from router.backends.openai.transcript import Transcript
 from tests.openai_servers.conftest import complete, sdk, text_of
 from tests.support.openai_server import answer, command
-from tests.support.router import Response, alive, http, serving, wait_for
+from tests.support.router import alive, http, serving, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of /v1/completions
 
@@ -40,9 +37,9 @@ def state_of(router, mocks, mock):
     return router.worker(f"m-{mocks.index(mock)}")["state"]
 
 
-@pytest.mark.parametrize("how", ["cut", "end", "killed"])
+@pytest.mark.parametrize("how", ["cut", "end", "error", "abort", "killed"])
 def test_a_stream_goes_on_elsewhere_as_one_answer(router, mocks, how):
-    chunks, stream, server = stream_until_held(router, mocks, stop=["\n\n"], **USAGE)
+    chunks, stream, server = stream_until_held(router, mocks, **USAGE)
     if how == "killed":
         server.kill()
         server.start()
@@ -54,16 +51,6 @@ def test_a_stream_goes_on_elsewhere_as_one_answer(router, mocks, how):
     assert chunks[-1].usage.to_dict() == {"prompt_tokens": 1, "completion_tokens": 12, "total_tokens": 13}
 
 
-def test_a_stream_cut_at_max_tokens_gets_its_ending_and_no_more_text():
-    fields = {"model": "m", "prompt": "Once", "max_tokens": 0} | USAGE
-    transcript = Transcript(fields, 1, 0.25, ["text"], first_event=b'{"id": "first"}')
-    continuation = Continuation(SimpleNamespace(transcript=transcript, model="m"), fields)
-    continuation.made = 4
-    ending = Response(200, {}, continuation.rewrite(continuation.last_events()))
-    assert text_of(ending) == "" and ending.events[0]["choices"][0]["finish_reason"] == "length"
-    assert (ending.events[1]["id"], ending.events[1]["usage"]["completion_tokens"]) == ("first", 4)
-
-
 def test_a_stream_that_cannot_go_on_makes_the_sdk_raise(router, mocks):
     _, stream, server = stream_until_held(router, mocks, seed=1)
     server.set(then="cut")
@@ -71,35 +58,19 @@ def test_a_stream_that_cannot_go_on_makes_the_sdk_raise(router, mocks):
         list(stream)
 
 
-@pytest.mark.parametrize(
-    ("fields", "sound"),
-    [
-        ({"temperature": 0.7, "n": 1, "presence_penalty": 0.0, "seed": None, "stop": "xyz"}, True),
-        *(({name: 2}, False) for name in ("n", "seed", "logprobs", "frequency_penalty", "min_tokens", "novel")),
-        ({"seed": 0}, False),
-        ({"logprobs": 0}, False),
-        ({"echo": True}, False),
-        ({"response_format": {"type": "json_object"}}, False),
-        ({"stop": ["xyz", "far away"]}, False),
-        ({"max_tokens": None}, False),
-        ({"prompt": [1, 2]}, False),
-    ],
-)
-def test_which_requests_can_be_continued(fields, sound):
-    assert Transcript({"prompt": "p", "max_tokens": 9} | fields, 1, 0.25, ["so ", "far"]).can_continue() is sound
-
-
 @pytest.mark.parametrize(("then", "message"), [("cut", "cannot be continued"), ("error", "boom")])
-def test_a_failed_chat_stream_has_whole_events_then_an_error_and_no_done(router, mocks, then, message):
+def test_a_stream_that_cannot_go_on_has_whole_events_then_an_error_and_no_done(router, mocks, then, message):
     for mock in mocks:
         mock.set(after=3, then=then)
-    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True, "seed": 1}
     response = router.post("/v1/chat/completions", body)
     assert len(response.events) == 5 and message in response.events[-1]["error"]["message"]
     assert b"[DONE]" not in response.body
 
 
-@pytest.mark.parametrize("fault", [{"after": 0}, {"status": 502}, {"status": 503}, {"status": 429}])
+@pytest.mark.parametrize(
+    "fault", [{"after": 0}, {"after": 0, "then": "error"}, *({"status": n} for n in (429, 500, 502, 503))]
+)
 def test_with_nothing_delivered_any_request_starts_again_elsewhere(router, mocks, fault):
     body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True, "max_tokens": 3, "seed": 1}
     mocks[0].set(**fault)
@@ -109,6 +80,27 @@ def test_with_nothing_delivered_any_request_starts_again_elsewhere(router, mocks
             pieces = [event["choices"][0]["delta"]["content"] for event in response.events]
             assert (response.worker, len(pieces), "".join(pieces)) == ("m-1", 4, answer("Hi", 3))
     assert mocks[0].state["seen"]
+
+
+def test_a_500_is_tried_on_one_other_server_and_then_reaches_the_client(router, mocks):
+    response = complete(router, user="provoke-500")
+    assert (response.status, response.json["error"]["message"]) == (500, "as told")
+    assert [sum("user" in seen["body"] for seen in mock.state["seen"]) for mock in mocks] == [1, 1]
+
+
+def test_a_500_from_a_dying_server_waits_for_it_if_no_other_will_do(router, mocks):
+    _, stream, server = stream_until_held(router, mocks, model="a")
+    server.set(then="error", health=503)
+    wait_for(lambda: router.status()["queued"])
+    server.set(after=None, health=200)
+    assert joined(stream) == answer("Once", 12, "a")[16:]
+
+
+def test_an_error_event_that_blames_the_request_reaches_the_client(router, mocks):
+    _, stream, server = stream_until_held(router, mocks)
+    server.set(then="error", error_code=400)
+    with pytest.raises(openai.APIError, match="boom"):
+        list(stream)
 
 
 def test_when_every_server_is_full_the_client_gets_their_429(router, mocks):

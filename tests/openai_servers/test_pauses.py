@@ -47,12 +47,8 @@ def assert_whole(chunks, tokens):
     assert chunks[-1].usage.to_dict() == {"prompt_tokens": 1, "completion_tokens": tokens, "total_tokens": tokens + 1}
 
 
-@pytest.mark.parametrize(
-    ("max_tokens", "tokens", "counts"),
-    [(200, 30, 1), (200, 200, 2), (20, 20, 2)],
-    ids=["it stops by itself", "it runs to a distant limit", "it runs to a near limit"],
-)
-def test_a_paused_completion_keeps_its_text_limit_and_usage(one_slot, max_tokens, tokens, counts):
+@pytest.mark.parametrize(("max_tokens", "tokens"), [(200, 30), (20, 20)], ids=["it stops", "it runs to its limit"])
+def test_a_paused_completion_keeps_its_text_limit_and_usage(one_slot, max_tokens, tokens):
     router, mock = one_slot
     before = router.pauses()
     mock.set(stops_at=1 + tokens if tokens < max_tokens else None)
@@ -60,7 +56,18 @@ def test_a_paused_completion_keeps_its_text_limit_and_usage(one_slot, max_tokens
     assert text_of(complete(router, model="borrower", max_tokens=2, stream=True)) == answer("Once", 2, "borrower")
     mock.set(after=None)
     assert_whole([*chunks, *stream], tokens)
-    assert sum(seen["body"]["max_tokens"] == 1 for seen in mock.state["seen"]) == counts
+    wait_for(lambda: router.pauses() == before + 1, "the pause to be counted")
+
+
+def test_a_chat_is_paused_once_its_server_has_shown_that_it_takes_token_ids(one_slot):
+    router, mock = one_slot
+    before = router.pauses()
+    messages = [{"role": "user", "content": "Once"}]
+    stream = sdk(router).chat.completions.create(model="lender", messages=messages, max_tokens=20, stream=True)
+    chunks = [next(stream) for _ in range(5)]
+    assert text_of(complete(router, model="borrower", max_tokens=2, stream=True)) == answer("Once", 2, "borrower")
+    mock.set(after=None)
+    assert "".join(chunk.choices[0].delta.content for chunk in [*chunks, *stream]) == answer("Once", 20, "lender")
     wait_for(lambda: router.pauses() == before + 1, "the pause to be counted")
 
 

@@ -43,12 +43,13 @@ def test_unknown_fields_and_end_to_end_headers_pass_both_ways(router, mocks):
         "max_tokens": 8,
         "novel": {"deep": [2**70]},
         "stream": True,
+        "stream_options": {"include_usage": True},
     }
     assert (seen["headers"]["x-mine"], seen["headers"]["authorization"]) == ("1", "Bearer theirs")
     assert not {"te", "x-router-worker", "cookie"} & seen["headers"].keys()
 
 
-@pytest.mark.parametrize("status", [307, 400, 422, 500])
+@pytest.mark.parametrize("status", [307, 400, 422, 501])
 def test_a_status_passes_through_and_is_not_retried(router, mocks, status):
     for mock in mocks:
         mock.set(status=status)
@@ -143,6 +144,10 @@ def test_sizes_follow_the_text_and_learn_from_usage():
     for _ in range(100):
         ratio.learn(400, 200)
     assert Size("/v1/completions", {"prompt": "x" * 400}, ratio).prompt_tokens == pytest.approx(200, abs=2)
+    for _ in range(200):
+        ratio.learn(6, 31)
+    sizes = [Size("/v1/completions", {"prompt": "x" * count}, ratio).prompt_tokens for count in (6, 28_000)]
+    assert sizes == [pytest.approx(31, abs=2), pytest.approx(14_000, rel=0.02)]
     turn = picture("data:image/png;base64," + "A" * 10**6)
     later = {"messages": [*turn["messages"], {"role": "assistant", "content": "A cat."}]}
     first, second = (Size("/v1/chat/completions", body, Ratio()) for body in (turn, later))

@@ -1,13 +1,14 @@
 """A mock OpenAI server in each dialect: python -m tests.support.openai_server PORT [--dialect D] [--adapters a,b].
 
 Four characters are one token, and each token depends on the adapter and on all the text before it. So a wrong adapter,
-a gap or a repeat shows, and an answer can be continued from its text. POST /mock changes `Mock.mode`, and GET /mock
-tells what the server has seen.
+a gap or a repeat shows. The vLLM dialect gives and takes token ids, holds text back for stop strings, and has vLLM's
+fault with a prompt that ends in mid-character. POST /mock changes `Mock.mode`, and GET /mock tells what it has seen.
 """
 
 import argparse
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import uuid
@@ -26,20 +27,39 @@ MODE = {
     "status": 200,  # of inference routes
     "hang": False,  # makes no tokens, though it answers probes
     "after": None,  # after this many tokens of a stream, does what `then` says
-    "then": "cut",  # cut (in mid-event) | end | error | wait (until `after` changes)
+    "then": "cut",  # cut (in mid-event) | end | error | abort | wait (until `after` changes)
     "stops_at": None,  # the length of prompt and answer at which a stream ends by itself
+    "wide": False,  # every two tokens of an answer are one character
+    "without": [],  # what an older vLLM lacks: return_token_ids, kv_transfer_params, detokenize
+    "refuses_ids": False,  # as an older router does
+    "error_code": 500,  # of an error event
     "drop_reused": False,  # closes a connection at its second request
     "newline": "\n",
     "padding": 0,  # bytes added to each event
 }
 
 
-def answer(prompt, tokens, adapter=""):
+def answer(prompt, tokens, adapter="", wide=False):
     state, text = zlib.crc32(f"{adapter}|{prompt}".encode()), ""
     for _ in range(tokens):
-        text += (token := f" {state % 4096:03x}")
+        lead = " " if not wide else ">" if (prompt + text)[-4:-3] == "<" else "<"
+        text += (token := f"{lead}{state % 4096:03x}")
         state = zlib.crc32(token.encode(), state)
     return text
+
+
+def encode(text):
+    data = text.encode()
+    return [int.from_bytes(b"\1" + data[at : at + 4], "big") for at in range(0, len(data), 4)]
+
+
+def spell(ids):
+    return b"".join(token.to_bytes(5, "big").lstrip(b"\0")[1:] for token in ids).decode(errors="replace")
+
+
+def readable(spelling):
+    """In a wide answer, "<abc>def" is one character, and "<abc" the first half of one."""
+    return re.sub(r"<\w{3}(>\w{3})?", lambda m: chr(0x4E00 + int(m[1][1:], 16)) if m[1] else "\ufffd", spelling)
 
 
 def weights_of(folder):
@@ -116,9 +136,13 @@ class Mock:
             return web.Response()
         self.used = {transport for transport in self.used if not transport.is_closing()} | {request.transport}
         headers = {name.lower(): value for name, value in request.headers.items()}
-        self.seen = [*self.seen[-999:], {"path": request.path_qs, "body": body, "headers": headers}]
+        if "kv_transfer_params" not in body or body.get("stream"):  # else it is the router's trial
+            self.seen = [*self.seen[-999:], {"path": request.path_qs, "body": body, "headers": headers}]
         if self.mode["status"] != 200 or body.get("user") == "provoke-500":
             return refusal(500 if self.mode["status"] == 200 else self.mode["status"], "as told")
+        if self.mode["refuses_ids"] and "return_token_ids" in body:
+            message = "'return_token_ids' cannot be honoured by this server; leave it out"
+            return web.Response(status=400, text=json.dumps({"error": {"message": message}}, separators=(",", ":")))
         try:
             adapter = self.adapter(body)
         except KeyError:
@@ -136,13 +160,23 @@ class Mock:
 
     async def generate(self, request, body, adapter):
         chat, mode = "messages" in body, self.mode
-        prompt = "".join(str(m["content"]) for m in body["messages"]) if chat else str(body["prompt"])
+        has = set() if self.dialect != "vllm" else {"return_token_ids", "kv_transfer_params"} - set(mode["without"])
+        prompt = "".join(str(m["content"]) for m in body["messages"]) if chat else body["prompt"]
+        if chat and "kv_transfer_params" in has & body.keys():
+            prompt = body["kv_transfer_params"]["prompt_token_ids"]
+        given = isinstance(prompt, list) and prompt and all(type(token) is int and token > 255 for token in prompt)
+        prompt_ids = prompt if given or (chat and isinstance(prompt, list)) else encode(str(prompt))
+        prompt = spell(prompt) if given else str(prompt)
+        with_ids = "return_token_ids" in has and body.get("return_token_ids")
+        stops = body.get("stop") or []
         count = body.get("max_tokens") or body.get("max_completion_tokens") or 16
         reason = "length"
         if body.get("stream") and mode["stops_at"] and mode["stops_at"] - len(prompt) // 4 < count:
             count, reason = mode["stops_at"] - len(prompt) // 4, "stop"
-        text = answer(prompt, count, adapter)
-        usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": count}
+        text = answer(prompt, count, adapter, mode["wide"])
+        if ends := [text.index(stop) + len(stop) for stop in stops if stop in text]:
+            count, reason = -(-min(ends) // 4), "stop"
+        usage = {"prompt_tokens": len(prompt_ids), "completion_tokens": count}
         usage["total_tokens"] = sum(usage.values())
         head = {"id": uuid.uuid4().hex, "created": 1, "model": body["model"], "extra": "x" * mode["padding"]}
         chat_object = "chat.completion.chunk" if body.get("stream") else "chat.completion"
@@ -153,6 +187,31 @@ class Mock:
             content = {key: {"role": "assistant", "content": piece}} if chat else {"text": piece}
             return {"choices": [{"index": 0, "finish_reason": reason, **content}]}
 
+        def shown(tokens):
+            """The text that a client has after so many."""
+            made = readable(text[: 4 * tokens])
+            if prompt[-4:-3] == "<" and tokens:
+                made = readable(prompt + text[: 4 * tokens])
+            if tokens >= count:
+                return re.split("|".join(map(re.escape, stops)), made)[0] if stops else made
+            made = made.rstrip("\ufffd")
+            return made[: max(0, len(made) - max(map(len, stops), default=1) + 1)]
+
+        def tokens_event(start, end):
+            piece = shown(end)[len(shown(start)) :] if stops or mode["wide"] else text[4 * start : 4 * end]
+            event, ids = choice(piece, reason if end >= count else None), encode(text[4 * start : 4 * end])
+            event["choices"][0].get("delta", {}).pop("role", None)
+            if "return_token_ids" in has:
+                event["choices"][0]["token_ids"] = ids if with_ids else None
+                if not chat:
+                    event["choices"][0]["prompt_token_ids"] = prompt_ids if with_ids and not start else None
+            if body.get("logprobs"):
+                offsets = [4 * at for at in range(start, start + len(ids))]
+                event["choices"][0]["logprobs"] = {"tokens": [spell([token]) for token in ids], "text_offset": offsets}
+            if self.dialect == "llama.cpp" and end >= count:
+                event["timings"] = {"cache_n": 0, "prompt_n": len(prompt_ids), "predicted_n": count}
+            return event
+
         async def step(tokens):
             await asyncio.sleep(mode["step_s"] * tokens)
             while mode["hang"]:
@@ -162,31 +221,41 @@ class Mock:
             data = data if isinstance(data, str) else json.dumps(head | data)
             await stream.write(f"data: {data}{mode['newline'] * 2}".encode())
 
+        echo = {"prompt_token_ids": prompt_ids} if with_ids and chat else {}
         if not body.get("stream"):
             await step(count)
-            return web.json_response(head | choice(text, "length", "message") | {"usage": usage}, headers=headers)
+            return web.json_response(
+                head | echo | choice(text, "length", "message") | {"usage": usage}, headers=headers
+            )
         stream = web.StreamResponse(headers=headers | {"Content-Type": "text/event-stream"})
         await stream.prepare(request)
         if chat:
-            await send(choice("", None))
+            await send(choice("", None) | echo)
         for at in range(0, count, size := mode["tokens_per_event"]):
             while mode["after"] == at and mode["then"] == "wait":
                 await asyncio.sleep(0.01)
             if mode["after"] == at:
                 if mode["then"] == "error":
-                    await send(json.dumps({"error": {"message": "boom", "code": 500}}))
+                    await send(json.dumps({"error": {"message": "boom", "code": mode["error_code"]}}))
+                    await send("[DONE]")
+                elif mode["then"] == "abort":
+                    await send(choice("", "abort"))
                     await send("[DONE]")
                 elif mode["then"] == "cut":
                     await stream.write(b'data: {"choices": [{"te')
                     request.transport.close()
                 return stream
             await step(size)
-            await send(choice(text[4 * at : 4 * (at + size)], reason if at + size >= count else None))
+            await send(tokens_event(at, at + size))
             self.sent += 1
         if (body.get("stream_options") or {}).get("include_usage"):
             await send({"choices": [], "usage": usage})
         await send("[DONE]")
         return stream
+
+    async def detokenize(self, request):
+        text = readable(spell((await request.json())["tokens"]))
+        return web.json_response({"prompt": text}, status=404 if "detokenize" in self.mode["without"] else 200)
 
     def app(self):
         app = web.Application(client_max_size=1 << 27)
@@ -196,6 +265,7 @@ class Mock:
             routes.append(web.get("/lora-adapters", self.lora_adapters))
         if self.dialect == "vllm":
             routes += [web.post("/v1/load_lora_adapter", self.load), web.post("/v1/unload_lora_adapter", self.unload)]
+            routes.append(web.post("/detokenize", self.detokenize))
         app.add_routes([*routes, web.get("/v1/models", self.models)])
         return app
 

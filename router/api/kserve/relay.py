@@ -128,6 +128,9 @@ class Stop:
         if item is not None:
             self._relay.output(item, self._worker)
 
+    def count_prompt(self, tokens: int) -> None:
+        pass
+
     def finish(self, error: RequestError | None = None) -> None:
         response = error.response if isinstance(error, ServerError) else None
         if error is None or error.code is Code.CANCELLED or (response is not None and FINAL in response.parameters):

@@ -46,6 +46,14 @@ class ResponseFormat(Struct, forbid_unknown_fields=True):
     json_schema: JsonSchema | None = None
 
 
+class GivenIds(Struct, forbid_unknown_fields=True):
+    prompt_token_ids: list[int]
+
+
+class Tokens(Struct):
+    tokens: list[Annotated[int, Meta(ge=0, lt=2**32)]]
+
+
 class Fields(Struct, kw_only=True):
     model: str = ""
     stream: bool = False
@@ -72,6 +80,7 @@ class Fields(Struct, kw_only=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     bad_words: list[str] = []
+    return_token_ids: bool = False
     priority: Annotated[int, Meta(ge=0)] = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
@@ -100,6 +109,7 @@ class ChatFields(Fields, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False  # the template writes them
+    kv_transfer_params: GivenIds | None = None  # vLLM's way to give a chat's prompt as token ids
 
 
 F = TypeVar("F", bound=Fields)

@@ -47,6 +47,8 @@ class OpenAiApi:
         target = find_model(client, body.get("model"))
         if target.pool.plan.engine == "openai":
             return await servers.forward(http, client, target, body)
+        if path == "/detokenize":
+            return await own.detokenize(target, body)
         if path not in own.ROUTES:
             message = f"model {target.pool.name!r} only generates text, on {' and '.join(own.ROUTES)}, not {path}"
             raise RequestError(Code.UNIMPLEMENTED, message)

@@ -15,10 +15,10 @@ from router.api.answers import Answers
 from router.api.generation import MOST_SEQUENCES, Generator
 from router.api.openai.conversation import Conversations
 from router.api.openai.errors import error_body, error_event
-from router.api.openai.fields import ChatFields, CompletionFields, read_fields
+from router.api.openai.fields import ChatFields, CompletionFields, Tokens, convert, read_fields
 from router.api.openai.replies import ChatReply, Choice, CompletionReply, Reply
 from router.api.openai.sampling import max_tokens, names_for_messages, read_sampling
-from router.api.web import EVENT_STREAM_HEADERS, EventResponse, error_response, stream
+from router.api.web import EVENT_STREAM_HEADERS, EventResponse, error_response, json_response, stream
 from router.dispatch.service import Target
 from router.errors import RequestError, invalid
 from router.messages import Sampling
@@ -77,6 +77,9 @@ class Call:
                 checked = generator.check(ids, replace(sampling, max_tokens=max_tokens(fields, ids, generator)))
                 requests += generator.requests(ids, checked, fields.n, fields.stream, adapter, caller)
                 prompt_tokens += len(ids)
+                if fields.return_token_ids:
+                    for choice in choices[len(requests) - fields.n : len(requests)]:
+                        choice.prompt_ids = ids
             kind = ChatReply if isinstance(fields, ChatFields) else CompletionReply
             reply = kind(fields, fields.model or pool.name, prompt_tokens, choices)
             return reply, Answers(pool, requests, reply.outlet, reply, whole=not fields.stream)
@@ -90,13 +93,21 @@ class Call:
         if tools:
             sampling.guide = tools.guide
             sampling.skip_special_tokens = not tools.needs_special_tokens
-        return [text], [Choice(reader=tools.reader() if tools else None) for _ in range(fields.n)]
+        prompt = fields.kv_transfer_params.prompt_token_ids if fields.kv_transfer_params else text
+        return [prompt], [Choice(reader=tools.reader() if tools else None) for _ in range(fields.n)]
 
     async def _adapter(self, fields: CompletionFields | ChatFields, generator: Generator) -> Adapter | None:
         if self.target.adapter or fields.lora_name or fields.lora_task_id is not None:
             generator.check_adapters_are_on()
         given = {"lora_name": fields.lora_name, "lora_task_id": fields.lora_task_id}
         return await choose_adapter(self.target, self.client, given)
+
+
+async def detokenize(target: Target, body: dict[str, Any]) -> web.Response:
+    """A router in front asks this before it resumes an answer."""
+    if not (encoder := target.pool.encoder):
+        raise invalid(f"model {target.pool.name!r} has no tokenizer in the router")
+    return json_response({"prompt": await encoder.decode(convert(body, Tokens, "the request").tokens)})
 
 
 def _completion(fields: CompletionFields) -> tuple[list[str | list[int]], list[Choice]]:

@@ -22,6 +22,7 @@ Json = dict[str, Any]
 class Choice:
     echo: str = ""
     reader: Reader | None = None
+    prompt_ids: list[int] | None = None  # set if the client wants token ids
     begun: bool = False
     offset: int = 0  # of the next token, in characters
 
@@ -56,7 +57,7 @@ class Reply:
         choice.begun = True
         if last and self._ends_with_usage:
             data += event(self._head | {"choices": [], "usage": self._usage()})
-        if delta.finish or delta.logprobs is not None or choice.reader or self._always_usage:
+        if delta.finish or delta.logprobs is not None or choice.reader or choice.prompt_ids or self._always_usage:
             return data + _DONE if last else data, None
         return data, event_template(self._event([_choice(index, self._only_text(""), None)]))
 
@@ -66,7 +67,7 @@ class Reply:
     def whole(self, answers: list[Delta], worker: str) -> bytes:
         self.worker, self._made_tokens = worker, sum(len(answer.tokens) for answer in answers)
         choices = [self._choice(index, answer, streamed=False) for index, answer in enumerate(answers)]
-        return to_json(self._head | {"choices": choices, "usage": self._usage()})
+        return to_json(self._body(choices) | {"usage": self._usage()})
 
     def end(self, error: RequestError | None) -> None:
         self.outlet.close(error)
@@ -81,11 +82,18 @@ class Reply:
         choice = self._choices[index]
         content = self._content(choice, delta, streamed)
         called = delta.finish == "stop" and choice.reader and choice.reader.called
+        if choice.prompt_ids:
+            content["token_ids"] = delta.tokens
+            if not choice.begun:
+                content["prompt_token_ids"] = choice.prompt_ids
         return _choice(index, content, "tool_calls" if called else delta.finish)
 
     def _event(self, choices: list[Json]) -> bytes:
         usage = {"usage": self._usage()} if self._always_usage else {"usage": None} if self._ends_with_usage else {}
-        return event(self._head | {"choices": choices} | usage)
+        return event(self._body(choices) | usage)
+
+    def _body(self, choices: list[Json]) -> Json:
+        return self._head | {"choices": choices}
 
     def _usage(self) -> Json:
         prompt, made = self._prompt_tokens, self._made_tokens
@@ -121,6 +129,11 @@ class ChatReply(Reply):
 
     def _only_text(self, text: str) -> Json:
         return {"delta": {"content": text}}
+
+    def _body(self, choices: list[Json]) -> Json:
+        """vLLM gives a chat's prompt beside its choices, and not in each."""
+        prompts = [choice.pop("prompt_token_ids") for choice in choices if "prompt_token_ids" in choice]
+        return super()._body(choices) | ({"prompt_token_ids": prompts[0]} if prompts else {})
 
     def _content(self, choice: Choice, delta: Delta, streamed: bool) -> Json:
         text, calls = choice.reader.add(delta.text, bool(delta.finish)) if choice.reader else (delta.text, [])

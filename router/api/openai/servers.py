@@ -16,7 +16,7 @@ from router.api.steering import move_on
 from router.api.web import EventResponse, error_response, stream
 from router.backends.openai.call import CHAT, COMPLETIONS, RESPONSES, Call
 from router.backends.openai.connection import end_to_end
-from router.backends.openai.transcript import Transcript
+from router.backends.openai.transcript import Transcript, is_resumable
 from router.dispatch.flight import Flight
 from router.dispatch.pool import Pool
 from router.dispatch.service import Target
@@ -60,8 +60,9 @@ async def forward(http: web.Request, client: Client, target: Target, body: dict[
     name = take_adapter_name(client, target, body)
     adapter = await find_adapter(pool, name) if name is not None else None
     ratios = _ratios.get(pool) or _ratios.setdefault(pool, Ratios())
-    size, outlet = Size(route, body, ratios.prompt), Outlet()
-    transcript = Transcript(body, size.answers, ratios.answer.value, [] if route == COMPLETIONS else None)
+    size, outlet = Size(route, body, ratios.prompt[route]), Outlet()
+    resumable = route in (COMPLETIONS, CHAT) and size.answers == 1 and is_resumable(body)
+    transcript = Transcript(body, size.answers, ratios.answer.value, resumable)
     call = Call(
         route=route,
         query=f"?{query}" if (query := http.rel_url.raw_query_string) else "",
@@ -95,9 +96,9 @@ async def forward(http: web.Request, client: Client, target: Target, body: dict[
     finally:
         flight.cancel()
         del call.move_on  # leaves no cycle to collect
-        if transcript.usage and len(flight.workers) == 1 and not flight.pauses:
-            ratios.prompt.learn(size.characters, transcript.usage.prompt_tokens)
-            ratios.answer.learn(transcript.characters, transcript.usage.completion_tokens)
+        if not flight.error and (transcript.usage or transcript.prompt_ids):  # so the counts are the server's
+            ratios.prompt[route].learn(size.characters, flight.ticket.prompt_tokens)
+            ratios.answer.learn(transcript.characters, flight.ticket.made)
 
 
 async def _respond(http: web.Request, flight: Flight, call: Call, outlet: Outlet) -> web.StreamResponse:

@@ -1,5 +1,6 @@
 """Estimates a call's size for the scheduler, with no tokenizer. The body is unchecked: the server judges it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,28 +13,35 @@ _UNSTATED_MAX_TOKENS = 1024
 _MOST_TOKENS, _MOST_SEQUENCES = 1 << 17, 1024  # so that an absurd request goes on to be refused, and does not wait
 _MEDIA_CHARACTERS = 2048  # an image counts as about 500 tokens, whatever its size in bytes
 _MEMORY = 0.98
+_SHORT_CHARACTERS = 256
 
 
 @dataclass(slots=True)
 class Ratio:
-    """Tokens to a character, over the latest requests."""
+    """Tokens to a character, over the latest requests.
+
+    A short text is mostly the chat template's tokens, so it tells what is added to every text, and not the ratio.
+    """
 
     tokens: float = 256.0
     characters: float = 256.0 * CHARACTERS_PER_TOKEN
+    added_tokens: float = 0.0
 
     @property
     def value(self) -> float:
         return self.tokens / self.characters
 
-    def learn(self, characters: int, tokens: int | None) -> None:
-        if characters and tokens:
-            self.tokens = _MEMORY * self.tokens + tokens
+    def learn(self, characters: int, tokens: int) -> None:
+        if characters >= _SHORT_CHARACTERS:
+            self.tokens = _MEMORY * self.tokens + max(tokens - self.added_tokens, tokens / 2)
             self.characters = _MEMORY * self.characters + characters
+        elif characters:
+            self.added_tokens += (1 - _MEMORY) * (max(0, tokens - characters * self.value) - self.added_tokens)
 
 
 @dataclass(slots=True)
 class Ratios:
-    prompt: Ratio = field(default_factory=Ratio)
+    prompt: dict[str, Ratio] = field(default_factory=lambda: defaultdict(Ratio))  # by route
     answer: Ratio = field(default_factory=Ratio)
 
 
@@ -43,6 +51,7 @@ class Size:
         prompts = _prompts(route, body)
         self.characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
         tokens = self.characters * ratio.value + sum(len(prompt) for prompt in prompts if isinstance(prompt, list))
+        tokens += ratio.added_tokens if self.characters else 0
         batch = len(prompts) if generates else 1
         self.prefix = prompts[0] if generates else ""
         self.prompt_tokens = max(1, round(tokens / batch))

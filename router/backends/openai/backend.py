@@ -9,10 +9,11 @@ from typing import Any, cast
 from router.adapters.adapter import Adapter
 from router.adapters.catalogue import Catalogue
 from router.backends.base import Attempt, Watcher
-from router.backends.openai.call import Call, Head, Lost, Unable
+from router.backends.openai.call import Call, Head, Lost, ServerError, Unable
 from router.backends.openai.connection import Connection, Unreachable, end_to_end
+from router.backends.openai.counts import IDS_REFUSED, Counts
 from router.backends.openai.dialects import translate
-from router.backends.openai.events import Relay, Shortened, renaming, usage_of
+from router.backends.openai.events import Relay, usage_of
 from router.backends.openai.health import Health, Phase
 from router.backends.openai.loader import Loader
 from router.backends.openai.resume import CannotContinue, Continuation
@@ -22,6 +23,7 @@ from router.errors import Code, RequestError
 
 log = logging.getLogger(__name__)
 
+_HEALTH_S = 2.0
 _CODES = {  # for the counts and the log; the client gets the server's own answer
     401: Code.UNAUTHENTICATED,
     403: Code.PERMISSION_DENIED,
@@ -50,12 +52,14 @@ class OpenAiBackend:
         self._connection = Connection(address, settings.api_key)
         self._exchanges: dict[int, _Exchange] = {}
         self._loader = Loader(self._connection)
+        self._counts = Counts(self._connection)
         self._health = Health(self._connection, watcher, settings, self._loader, self._phases)
 
     async def run(self) -> None:
         try:
             await self._health.run()
         finally:
+            self._counts.forget()
             self._connection.close()
 
     def start(self, attempt: Attempt) -> None:
@@ -87,6 +91,10 @@ class OpenAiBackend:
         except Lost as lost:
             outcome = lost
             self._health.failed(str(lost), isinstance(lost, Unreachable))
+            if lost.suspect:
+                self._counts.forget()
+        except ServerError as error:
+            outcome = await self._blame(exchange.call, error)
         except Unable as unable:
             outcome = Lost(unable.message, suspect=False) if exchange.call.move_on() else unable
         except RequestError as error:
@@ -102,38 +110,43 @@ class OpenAiBackend:
 
     async def _exchange(self, exchange: _Exchange) -> None:
         attempt, call = exchange.attempt, exchange.call
-        adapter, offer = attempt.request.adapter, self._health.offer
-        fields = translate(call, adapter, attempt.request.caller, offer)
+        adapter, offer, transcript = attempt.request.adapter, self._health.offer, call.transcript
+        given = translate(call, adapter, attempt.request.caller, offer)
         to_load = adapter if adapter and adapter.weights and offer.kind == "vllm" else None
-        if call.transcript.begun:
-            return await self._continue(exchange, fields, to_load)
+        del transcript.ids[transcript.sent_ids :]
         for again in (False, True):
+            call.ending = None
             if to_load:
                 await self._loader.load(to_load)
+            fields = given | self._counts.ask(call, offer)
+            if rest := Continuation(call, fields) if transcript.begun else None:
+                fields = await rest.request(self._connection)
             wire = await self._send(exchange, fields)
-            if wire.status != 404 or not to_load or again:
-                return await self._answer(exchange, wire, Relay(attempt, call, renaming(fields["model"], call.model)))
-            self._loader.forget(fields["model"])  # it has restarted, and lost the adapter
+            if wire.status == 404 and to_load and not again:
+                self._loader.forget(fields["model"])  # it has restarted, and lost the adapter
+                continue
+            try:
+                return await self._answer(exchange, wire, Relay(attempt, call, fields, rest))
+            except RequestError:
+                if again or not (call.ending or b"").startswith(IDS_REFUSED):
+                    raise
+                self._counts.gives_ids = False
 
-    async def _continue(self, exchange: _Exchange, fields: dict[str, Any], to_load: Adapter | None) -> None:
-        attempt, call = exchange.attempt, exchange.call
-        rest = Continuation(call, fields)
-        if not call.lost and (uncounted := rest.uncounted()):  # it was paused, and a count would lengthen that
-            both = rest.count_prompt(self._connection), self._send(exchange, uncounted)
-            error, wire = await asyncio.gather(*both, return_exceptions=True)
-            if isinstance(wire, Wire) and not error:
-                with suppress(Shortened, CannotContinue):
-                    return await self._answer(exchange, wire, Relay(attempt, call, rest.rewrite, shortened=True), rest)
-            exchange.hang_up()
-            rest = Continuation(call, fields)
-        call.lost = False
-        if to_load:
-            self._loader.forget(fields["model"])  # it may have restarted
-            await self._loader.load(to_load)
-        await rest.count(self._connection)
-        if rest.fields["max_tokens"] <= 0:
-            return attempt.output(rest.rewrite(rest.last_events()), 0)
-        await self._answer(exchange, await self._send(exchange, rest.fields), Relay(attempt, call, rest.rewrite), rest)
+    async def _blame(self, call: Call, error: ServerError) -> Lost | RequestError:
+        """A status cannot tell a dying server from a request that provokes errors, so other servers have a say."""
+        if call.transcript.begun and not call.transcript.can_resume():
+            return error
+        try:
+            status, _ = await asyncio.wait_for(self._connection.fetch("/health"), _HEALTH_S)
+        except Lost:
+            status = 503
+        except asyncio.TimeoutError:
+            status = 200
+        if status < 500 and (call.failed_once or not call.move_on()):
+            return error
+        self._health.failed(error.message, status >= 500)
+        call.failed_once, call.ending = call.failed_once or status < 500, None
+        return Lost(error.message, suspect=status >= 500)
 
     async def _send(self, exchange: _Exchange, fields: dict[str, Any]) -> Wire:
         exchange.hang_up()
@@ -142,7 +155,7 @@ class OpenAiBackend:
         exchange.wire = await self._connection.send(call.route + call.query, fields, headers)
         return exchange.wire
 
-    async def _answer(self, exchange: _Exchange, wire: Wire, relay: Relay, rest: Continuation | None = None) -> None:
+    async def _answer(self, exchange: _Exchange, wire: Wire, relay: Relay) -> None:
         call, status = exchange.call, wire.status
         transcript = call.transcript
         self._health.answered(status)
@@ -152,22 +165,32 @@ class OpenAiBackend:
         if not transcript.begun:
             call.head = Head(status, end_to_end(wire.headers), streamed)
         elif not streamed:
-            raise CannotContinue(f"answered {status}")
+            refusal = CannotContinue(f"the next server answered {status}")
+            raise ServerError(refusal.code, refusal.message) if status in (500, 504) else refusal
         if streamed:
             await self._relay(exchange, wire, relay)
         else:
             body = await wire.read()
-            call.ending = relay.rewrite(body) if relay.rewrite else body
-        self._connection.release(wire)
+            call.ending = relay.rename(body) if relay.rename else body
+        # After a stop string that the router found, the server is still at work.
+        wire.close() if relay.stopped else self._connection.release(wire)
         exchange.wire = None
         if not streamed:
             if status >= 300:
                 code = _CODES.get(status, Code.INVALID_ARGUMENT if status < 500 else Code.INTERNAL)
-                raise RequestError(code, f"the server answered {status}")
+                raise (ServerError if status in (500, 504) else RequestError)(code, f"the server answered {status}")
+            if b'"finish_reason":"abort"' in body:
+                call.ending = None
+                raise Lost("it aborted the request")
             self._health.progressed = True
             transcript.usage = usage_of(body)
-        if transcript.usage and (made := transcript.usage.completion_tokens):
-            exchange.attempt.output(None, made + (rest.made if rest else 0) - transcript.tokens)
+        if usage := transcript.usage:
+            if usage.prompt_tokens:
+                exchange.attempt.count_prompt(usage.prompt_tokens)
+            if usage.completion_tokens:
+                exchange.attempt.output(None, usage.completion_tokens - transcript.tokens)
+        elif relay.hides_ids and transcript.events and not transcript.ids:
+            self._counts.gives_ids = False
 
     async def _relay(self, exchange: _Exchange, wire: Wire, relay: Relay) -> None:
         health, reader = self._health, exchange.call.reader

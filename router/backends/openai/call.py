@@ -21,6 +21,10 @@ class Lost(Exception):
         self.suspect = suspect
 
 
+class ServerError(RequestError):
+    """A 500 or its like, which the request itself may have provoked."""
+
+
 class Unable(RequestError):
     """This server cannot serve the request, though another might."""
 
@@ -46,13 +50,13 @@ class Call:
     transcript: Transcript
     move_on: Callable[[], bool] = field(init=False)  # steers it to servers not yet tried, if there are any
     head: Head | None = None
-    lost: bool = False  # so the next server has none of it cached
+    takes_ids: Callable[[], bool] = lambda: True  # whether its server is known to go on from token ids
+    failed_once: bool = False  # a server that seemed sound has answered it with an error of its own
     ending: bytes | None = None  # an unstreamed answer, or the server's own error event
 
     def can_continue(self) -> bool:
-        return self.transcript.can_continue()
+        return self.transcript.can_pause() and self.takes_ids()
 
     def rewind(self) -> bool:
         self.move_on()
-        self.lost = self.transcript.begun
-        return not self.transcript.begun or self.can_continue()
+        return not self.transcript.begun or self.transcript.can_resume()

@@ -1,26 +1,33 @@
-"""What a client has been sent of a stream, and whether another server could soundly go on from there."""
+"""What a client has been sent of a stream, and whether a server could go on from there exactly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
 
 # A list of the harmless, since any field that we do not know may be a guide or a penalty.
 _CARRIED_OVER = {
-    *("model", "prompt", "max_tokens", "stream", "stream_options", "user", "priority", "cache_salt", "lora"),
-    *("temperature", "top_p", "top_k", "min_p", "logit_bias", "stop", "stop_token_ids", "ignore_eos"),
+    *("model", "prompt", "messages", "max_tokens", "max_completion_tokens", "stream", "stream_options", "lora"),
+    *("user", "metadata", "store", "priority", "cache_salt", "prompt_cache_key", "safety_identifier"),
+    *("temperature", "top_p", "top_k", "min_p", "logit_bias", "repetition_penalty"),
+    *("stop", "stop_token_ids", "ignore_eos", "logprobs", "top_logprobs", "return_token_ids"),
+    *("chat_template_kwargs", "add_generation_prompt", "continue_final_message", "add_special_tokens"),
 }
 _NEUTRAL = {
     "n": 1,
     "best_of": 1,
-    "repetition_penalty": 1,
     "presence_penalty": 0,
     "frequency_penalty": 0,
     "min_tokens": 0,
     "echo": False,
     "use_beam_search": False,
+    "skip_special_tokens": True,
+    "include_stop_str_in_output": False,
+    "response_format": {"type": "text"},
+    "tools": [],
+    "tool_choice": "none",
 }
-_MOST_STOP_CHARACTERS = 4096
+_MOST_STOP_CHARACTERS = 4096  # the router matches them in a resumed answer, on its event loop
 
 
 class Usage(Struct, gc=False):
@@ -33,36 +40,56 @@ class Transcript:
     fields: dict[str, Any]
     sequences: int
     tokens_per_character: float
-    pieces: list[str] | None  # the text so far; None where it cannot be continued
+    resumable: bool  # its request allows it, and so does everything in the stream so far
     first_event: bytes = b""
+    prompt_ids: bytes = b""  # as JSON, since few are ever needed
+    ids: list[int] = field(default_factory=list)
+    sent_ids: int = 0  # the rest are of events that are held back
+    whole_ids: int = 0  # this many are known to end with a whole character
+    pieces: list[str] = field(default_factory=list)  # of the text, while it is resumable
     begun: bool = False
     events: int = 0  # with text, so each has a token at least
     characters: int = 0
     tokens: int = 0  # as told to the scheduler
     finishes: int = 0
     usage: Usage | None = None
-    prompt_tokens: int = 0  # by a server's count, once the answer has had to be continued
 
     @property
     def wants_usage(self) -> bool:
         options = self.fields.get("stream_options")
         return isinstance(options, dict) and bool(options.get("include_usage"))
 
-    def can_continue(self) -> bool:
-        fields = self.fields
-        if self.pieces is None or self.finishes:
+    @property
+    def shows_tokens(self) -> bool:
+        """Whether the client would see it if a token were made twice."""
+        logprobs = self.fields.get("logprobs")
+        return (logprobs is not None and logprobs is not False) or bool(self.fields.get("return_token_ids"))
+
+    @property
+    def stops(self) -> list[str]:
+        stop = self.fields.get("stop") or []
+        return [str(word) for word in (stop if isinstance(stop, list) else [stop]) if word]
+
+    def can_resume(self) -> bool:
+        return self.resumable and not self.finishes and sum(map(len, self.stops)) <= _MOST_STOP_CHARACTERS
+
+    def can_pause(self) -> bool:
+        """A resume after a failure is worth a try, but one after a pause must be sure to work."""
+        if not self.can_resume() or self.fields.get("stop"):
             return False
-        # Servers differ in their default for max_tokens, so what is left of it would be a guess.
-        if not isinstance(fields.get("prompt"), str) or type(fields.get("max_tokens")) is not int:
-            return False
-        if any(value not in (None, _NEUTRAL.get(name)) for name, value in fields.items() if name not in _CARRIED_OVER):
-            return False
-        return not (fields.get("stop") and _may_span_the_cut(fields["stop"], "".join(self.pieces)))
+        return self.whole_ids == self.sent_ids or not self.shows_tokens
 
 
-def _may_span_the_cut(stop: object, text: str) -> bool:
-    """A server looks for stop strings in its own answer only, not in the prompt."""
-    words = [str(word) for word in (stop if isinstance(stop, list) else [stop])]
-    if sum(map(len, words)) > _MOST_STOP_CHARACTERS:
-        return True
-    return any(text.endswith(word[:size]) for word in words for size in range(1, len(word)))
+def is_resumable(fields: dict[str, Any]) -> bool:
+    """Whether a server would go on in the same way if the tokens made so far were part of the prompt."""
+    for name in fields.keys() - _CARRIED_OVER:
+        if fields[name] not in (None, _NEUTRAL.get(name)) and not (name == "seed" and fields.get("temperature") == 0):
+            return False
+    limits = {type(fields.get(name)) for name in ("max_tokens", "max_completion_tokens")}
+    if not fields.get("stream") or limits - {int, type(None)}:
+        return False
+    if not isinstance(messages := fields.get("messages"), list):
+        return type(fields.get("max_tokens")) is int  # what is left of a server's default would be a guess
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return all(isinstance(part, dict) and part.get("type") == "text" for part in parts)  # ids do not hold an image
