@@ -74,7 +74,7 @@ def held_streams(router, mock, count, **fields):
     [
         ("vllm", (None, 8000, 4096, 2, None, True)),
         ("set", (3, 5000, 4096, 1, None, True)),
-        ("sglang", (48, 18000, 4096, 8, 32, False)),
+        ("sglang", (48, 18000, 4096, 16, 32, False)),
         ("old", (7, None, None, None, None, None)),
         ("trtllm", (2, None, None, None, None, None)),
         ("odd", (None,) * 6),
@@ -92,7 +92,8 @@ def test_people_and_clients_see_them(site):
 
 def test_vllms_cache_is_counted_once_for_each_rank_and_not_where_it_is_a_placeholder():
     rank = 'vllm:cache_config_info{block_size="16",kv_cache_size_tokens="5000",num_gpu_blocks="900"} 1.0\n'
-    assert _from_vllm(rank * 2, 4096).kv_cache_tokens == 10_000
+    both = _from_vllm(rank * 2 + 'vllm:lora_requests_info{max_lora="4"} 1.8e+09\n', 4096)
+    assert (both.kv_cache_tokens, both.gpu_slots) == (10_000, 8)
     assert _from_vllm(vllm_metrics(1), 512).kv_cache_tokens is None
 
 

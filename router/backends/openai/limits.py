@@ -78,7 +78,7 @@ def _from_vllm(metrics: str, max_seq_len: int | None) -> ServerLimits:
         kv_cache_tokens=tokens if tokens >= (max_seq_len or 1) else None,
         max_seq_len=max_seq_len,
         prefix_cache='enable_prefix_caching="False"' not in cache if cache else None,
-        gpu_slots=_label(adapters[0], "max_lora") if adapters else None,
+        gpu_slots=_label(adapters[0], "max_lora") * max(1, len(engines)) if adapters else None,
     )
 
 
@@ -90,12 +90,13 @@ def _label(series: str, name: str) -> int:
 def _from_sglang(info: _ServerInfo, max_seq_len: int | None) -> ServerLimits:
     ranks = info.internal_states
     batch = sum(rank.effective_max_running_requests_per_dp or 0 for rank in ranks)
+    slots = (info.max_device_loras or info.max_loras_per_batch) if info.enable_lora else None
     return ServerLimits(
         max_batch_size=batch or info.max_running_requests,
         kv_cache_tokens=(info.max_total_num_tokens or 0) * max(1, len(ranks)) or None,
         max_seq_len=max_seq_len,
         prefix_cache=None if info.disable_radix_cache is None else not info.disable_radix_cache,
-        gpu_slots=(info.max_device_loras or info.max_loras_per_batch) if info.enable_lora else None,
+        gpu_slots=(slots or 0) * max(1, len(ranks)) or None,
         max_rank=info.max_lora_rank,
         version=info.version,
     )

@@ -66,7 +66,7 @@ class Loader:
             if linears:
                 await asyncio.to_thread(check_fit, folder, linears)
         except RequestError as error:
-            raise Unable(error.code, f"adapter {quote(name)} cannot be used: {error}") from error
+            raise Unable(error.code, f"vLLM was not given adapter {quote(name)}: {error}") from error
 
     def forget(self, name: str) -> None:
         self._loaded.discard(name)
