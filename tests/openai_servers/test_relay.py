@@ -43,7 +43,7 @@ def test_unknown_fields_and_end_to_end_headers_pass_both_ways(router, mocks):
         "max_tokens": 8,
         "novel": {"deep": [2**70]},
         "stream": True,
-        "stream_options": {"include_usage": True},
+        "stream_options": {"include_usage": True, "continuous_usage_stats": False},
     }
     assert (seen["headers"]["x-mine"], seen["headers"]["authorization"]) == ("1", "Bearer theirs")
     assert not {"te", "x-router-worker", "cookie"} & seen["headers"].keys()

@@ -43,8 +43,8 @@ class Counts:
         options = call.fields.get("stream_options") or {}
         streamed = call.fields.get("stream") and call.route in (COMPLETIONS, CHAT)
         if streamed and offer.kind in _GIVE_USAGE and isinstance(options, dict) and not transcript.wants_usage:
-            # Servers ignore `continuous_usage_stats` unless `include_usage` is set.
-            return {"stream_options": {"include_usage": True}}
+            # Some servers would otherwise add counts to every event, which the client would see.
+            return {"stream_options": options | {"include_usage": True, "continuous_usage_stats": False}}
         return {}
 
     async def _try_chat(self, model: str) -> None:
