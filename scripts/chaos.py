@@ -155,7 +155,7 @@ def run(seconds, requests, seed, fault_every_s=4.0):
             "mpirun": private_launcher("mpich", "mpiexec.gforker"),
             "engine_args": {"disk_load_s": 0.005},
         }
-        settings |= {"stall_s": 2, "prefill_stall_s": 3, "adapters": {"dir": f"{folder}/adapters"}}
+        settings |= {"stall_s": 2, "prefill_stall_s": 3, "adapters": {"dir": f"{folder}/adapters", "gpu_slots": 8}}
         config = {"models": {"m": sim(model, 4, **settings)}}
         with serving(**config, env={"TMPDIR": str(temporary)}, echo_log=False) as router:
             chaos = Chaos(router, config, seed)

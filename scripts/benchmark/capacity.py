@@ -30,7 +30,8 @@ async def capacity(model):
             foretold = sizing.capacity(host, _traffic, 40, SECONDS)
             print(f"  {policy}: `simulate` gives a capacity of {foretold:.1f} a second", flush=True)
             for rate in (0.91 * foretold, 1.1 * foretold):
-                with router_on(model, WORKERS, {}, {"policy": policy, "adapters": {"dir": root}}) as router:
+                settings = {"policy": policy, "adapters": {"dir": root, "gpu_slots": host.slots}}
+                with router_on(model, WORKERS, {}, settings) as router:
                     async with Client.of(router, "grpc") as client:
                         served = await _offer(client, rate)
                 met = sum(one.met(host.targets) for one in served) / len(served)
