@@ -51,24 +51,23 @@ def triton_packages():
     return packages
 
 
-def _tensors(kind, optional=False, **tensors):
+def declare(kind, optional=False, **tensors):
     flag = " optional: true" if optional else ""
     return "".join(f'{kind} {{ name: "{n}" data_type: TYPE_{t} dims: {d}{flag} }}\n' for n, (t, d) in tensors.items())
 
 
 MODELS = {
     "ensemble": "max_batch_size: 8 model_transaction_policy { decoupled: true }\n"
-    + _tensors("input", text_input=("STRING", [1]), max_tokens=("INT32", [1]))
-    + _tensors("input", True, stream=("BOOL", [1]), stop=("BOOL", [1]), exclude_input_in_output=("BOOL", [1]))
-    + _tensors("input", True, lora_task_id=("UINT64", [1]))
-    + _tensors("input", True, lora_weights=("FP16", [-1, -1]), lora_config=("INT32", [-1, 3]))
-    + _tensors("output", text_output=("STRING", [-1])),
-    "echo": _tensors("input", data=("UINT8", [-1]))
-    + _tensors("output", data_out=("UINT8", [-1]), seen=("STRING", [1])),
+    + declare("input", text_input=("STRING", [1]), max_tokens=("INT32", [1]))
+    + declare("input", True, stream=("BOOL", [1]), stop=("BOOL", [1]), exclude_input_in_output=("BOOL", [1]))
+    + declare("input", True, lora_task_id=("UINT64", [1]))
+    + declare("input", True, lora_weights=("FP16", [-1, -1]), lora_config=("INT32", [-1, 3]))
+    + declare("output", text_output=("STRING", [-1])),
+    "echo": declare("input", data=("UINT8", [-1])) + declare("output", data_out=("UINT8", [-1]), seen=("STRING", [1])),
     "total": "max_batch_size: 1 sequence_batching { max_sequence_idle_microseconds: 60000000 oldest { "
     + "max_candidate_sequences: 64 } }\n"
-    + _tensors("input", value=("INT32", [1]))
-    + _tensors("output", values=("INT32", [-1])),
+    + declare("input", value=("INT32", [1]))
+    + declare("output", values=("INT32", [-1])),
 }
 
 
@@ -78,10 +77,7 @@ class Triton:
     def __init__(self, folder, models=tuple(MODELS), token_s=0.005, lora_slots=2, flags=()):
         self.folder, packages = Path(folder), triton_packages()
         for name in models:
-            (self.folder / "models" / name / "1").mkdir(parents=True)
-            config = f'backend: "python"\ninstance_group {{ kind: KIND_CPU }}\n{MODELS[name]}'
-            (self.folder / "models" / name / "config.pbtxt").write_text(config)
-            shutil.copyfile(Path(__file__).with_name("triton_model.py"), self.folder / "models" / name / "1/model.py")
+            self.add_model(name, MODELS[name], "triton_model.py")
         self._home = packages / "pytriton/tritonserver"
         self._shm_prefix = f"trtllm_router_test_{uuid.uuid4().hex[:12]}_"
         self._ports = free_port(), free_port()
@@ -95,6 +91,16 @@ class Triton:
             "MODEL_LORA_SLOTS": str(lora_slots),
             "MODEL_FOLDER": str(self.folder),
         }
+
+    def add_model(self, name, config, program):
+        """Returns the folder of its one version."""
+        version = self.folder / "models" / name / "1"
+        version.mkdir(parents=True)
+        if "ensemble_scheduling" not in config:
+            config = f'backend: "python"\ninstance_group {{ kind: KIND_CPU }}\n{config}'
+            shutil.copyfile(Path(__file__).with_name(program), version / "model.py")
+        (version.parent / "config.pbtxt").write_text(config)
+        return version
 
     def command(self, grpc_port, http_port):
         return [
@@ -150,9 +156,9 @@ class Triton:
 
 
 @contextmanager
-def triton_servers(count=2, start=True, **settings):
+def triton_servers(count=2, start=True, kind=Triton, **settings):
     with tempfile.TemporaryDirectory(prefix="triton-test-") as folder:
-        servers = [Triton(Path(folder, str(index)), **settings) for index in range(count)]
+        servers = [kind(Path(folder, str(index)), **settings) for index in range(count)]
         try:
             for server in servers if start else ():
                 server.start()
