@@ -5,9 +5,9 @@ from typing import Any
 from msgspec import Struct, field
 
 from router.config.schema import Config, EngineName, Model
+from router.core.messages import slots_for
 from router.model.shape import Shape
 from router.model.tokenizer import TokenizerSource
-from router.scheduling.residency import slots_for
 
 
 class Slots(Struct, kw_only=True):

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from router.config.schema import Adapters
-from router.errors import invalid, quote
-from router.model.linears import Linears, read_linears
+from router.core.errors import invalid, quote
 from router.plan import EngineSpec
+from router.sizing.linears import Linears, read_linears
 
 Array = NDArray[Any]
 

@@ -1,6 +1,6 @@
 """One model's adapters, from every source: which version each name and task id stands for now.
 
-Work on one name or id goes through `Turns`. Work that returns an adapter returns it held, and `_in_turn` releases it
+Work on one name or id goes through `KeyedLock`. Work that returns an adapter returns it held, and `_locked` releases it
 once the caller has had the chance to take a hold of its own.
 """
 
@@ -13,17 +13,17 @@ from functools import partial
 from pathlib import Path
 
 from router.adapters import folders, triton_format
-from router.adapters.adapter import Adapter, AdapterInfo
 from router.adapters.base import Array, read_base
 from router.adapters.directory import Directory
 from router.adapters.entry import Entry, about
 from router.adapters.kept import Kept, Trial
+from router.adapters.keyed_lock import KeyedLock
 from router.adapters.snapshots import Snapshots
 from router.adapters.store import Key, Record, Store, link_files
-from router.adapters.turns import Turns
 from router.config.schema import Adapters
-from router.errors import Code, RequestError, SetupError, invalid, quote
-from router.messages import Weights
+from router.core.adapter import Adapter, AdapterInfo
+from router.core.errors import Code, RequestError, SetupError, invalid, quote
+from router.core.messages import Weights
 from router.model.files import fetch
 from router.plan import EngineSpec
 
@@ -38,11 +38,11 @@ class Catalogue:
         self._limit = int(settings.store_limit_gib * 2**30)
         self._store = Store(store_folder)
         self._snapshots = Snapshots(self._store)
-        self._turns = Turns()
+        self._locks = KeyedLock()
         # Where two of these have one name, the earlier wins.
         self._hub: dict[Key, Entry] = {}
         self._kept = Kept(self._store, self._snapshots, self._limit)
-        self._dir = Directory(Path(settings.dir or "").absolute(), self._snapshots, self._turns, self._limit)
+        self._dir = Directory(Path(settings.dir or "").absolute(), self._snapshots, self._locks, self._limit)
 
     async def open(self) -> None:
         self._snapshots.base = await asyncio.to_thread(read_base, self._settings, self._spec)
@@ -77,7 +77,7 @@ class Catalogue:
             await asyncio.sleep(min(SCAN_S + 10 * (time.monotonic() - start_s), 2 * SCAN_S))
 
     def close(self) -> None:
-        self._turns.close()
+        self._locks.close()
         self._kept.save_uses()
         self._snapshots.close()
         self._store.close()
@@ -93,12 +93,12 @@ class Catalogue:
         return sorted(found, key=lambda info: (info.source == "inline", info.name))
 
     async def by_name(self, name: str) -> Adapter:
-        return self._ready(name) or await self._in_turn(name, partial(self._load_named, name))
+        return self._ready(name) or await self._locked(name, partial(self._load_named, name))
 
     async def by_task_id(self, tenant: str, task_id: int) -> Adapter:
         key, name = (tenant, task_id), str(task_id)
-        ready = self._ready(key if key in self._kept.entries or key in self._turns else name)
-        return ready or await self._in_turn(key, partial(self._load_task, key))
+        ready = self._ready(key if key in self._kept.entries or key in self._locks else name)
+        return ready or await self._locked(key, partial(self._load_task, key))
 
     def has_seen(self, tenant: str, task_id: int) -> bool:
         return (tenant, task_id) in self._kept.entries
@@ -107,7 +107,7 @@ class Catalogue:
         key = (tenant, task_id)
         with about(key):
             triton_format.check_types(weights, config)
-        # Begun before its turn, so that many requests which resend the same weights are hashed side by side.
+        # Begun before it takes the lock, so that many requests which resend the same weights are hashed side by side.
         hashing = asyncio.get_running_loop().run_in_executor(None, triton_format.content_hash, weights, config)
 
         async def work() -> Adapter:
@@ -118,7 +118,7 @@ class Catalogue:
                 self._kept.check_room(key, weights.nbytes)
                 return await self._kept.put(Record(key), partial(triton_format.save, weights=weights, config=config))
 
-        return await self._in_turn(key, work)
+        return await self._locked(key, work)
 
     async def add(self, name: str, source: str, trial: Trial | None = None) -> Adapter:
         if not folders.is_name(name):
@@ -136,7 +136,7 @@ class Catalogue:
                     Record(name, source), partial(folders.copy, folder, limit_bytes=self._limit), trial
                 )
 
-        return await self._in_turn(name, work)
+        return await self._locked(name, work)
 
     async def remove(self, name: str) -> None:
         async def work() -> None:
@@ -145,7 +145,7 @@ class Catalogue:
                 raise invalid(f"{_configured(other)}; remove it there") if other else _unknown(name)
             await self._kept.remove(entry)
 
-        await asyncio.shield(self._turns.start(name, work))
+        await asyncio.shield(self._locks.start(name, work))
 
     def hold(self, adapter: Adapter) -> None:
         self._snapshots.hold(adapter.key)
@@ -167,7 +167,7 @@ class Catalogue:
         return self._hub.get(key) or self._kept.entries.get(key) or self._dir.entries.get(key)
 
     def _ready(self, key: Key) -> Adapter | None:
-        return None if key in self._turns else self._use(self._find(key))
+        return None if key in self._locks else self._use(self._find(key))
 
     def _use(self, entry: Entry | None) -> Adapter | None:
         if not entry or not entry.version or entry.version.adapter.key not in self._snapshots:
@@ -181,13 +181,13 @@ class Catalogue:
         self.hold(adapter)
         return adapter
 
-    async def _in_turn(self, key: Key, work: Callable[[], Awaitable[Adapter]]) -> Adapter:
+    async def _locked(self, key: Key, work: Callable[[], Awaitable[Adapter]]) -> Adapter:
         async def trimming() -> Adapter:
             adapter = await work()
             self._trim()
             return adapter
 
-        task = self._turns.start(key, trimming)
+        task = self._locks.start(key, trimming)
         try:
             return await asyncio.shield(task)
         finally:
@@ -228,7 +228,7 @@ class Catalogue:
 
     def _trim(self) -> None:
         # Existing servers may hold other weights under a dropped id, from before the router came.
-        self._kept.trim(self._turns, self.__contains__ if self._spec else lambda _: True)
+        self._kept.trim(self._locks, self.__contains__ if self._spec else lambda _: True)
         self._snapshots.trim(max(self._limit - self._kept.size, self._limit // 4))
 
 

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 
 from router.adapters import folders
-from router.adapters.adapter import Adapter
 from router.adapters.entry import Entry, label
 from router.adapters.folders import Incomplete, Stamp
+from router.adapters.keyed_lock import KeyedLock
 from router.adapters.snapshots import Fill, Snapshots
 from router.adapters.store import Key
-from router.adapters.turns import Turns
-from router.errors import Code, RequestError, SetupError, invalid, quote
+from router.core.adapter import Adapter
+from router.core.errors import Code, RequestError, SetupError, invalid, quote
 
 log = logging.getLogger(__name__)
 STALLED_S = 30.0  # how long an old version serves beside a replacement that is incomplete and not growing
@@ -39,9 +39,9 @@ class Watch:
 
 
 class Directory:
-    def __init__(self, root: Path, snapshots: Snapshots, turns: Turns, limit: int) -> None:
+    def __init__(self, root: Path, snapshots: Snapshots, locks: KeyedLock, limit: int) -> None:
         self.entries: dict[Key, Entry] = {}
-        self._root, self._snapshots, self._turns, self._limit = root, snapshots, turns, limit
+        self._root, self._snapshots, self._locks, self._limit = root, snapshots, locks, limit
         self._watches: dict[Entry, Watch] = {}
         self._listed_ctime, self._listed_s = 0.0, 0.0
 
@@ -76,7 +76,7 @@ class Directory:
         known = set(self.entries)  # taken first, since `look_for` may find more than the listing does
         names = await asyncio.to_thread(self._list)
         if names is not None:
-            gone = [name for name in known - names if name not in self._turns]
+            gone = [name for name in known - names if name not in self._locks]
             new = [name for name in names if name not in self.entries]
             for name in gone:
                 self._watches.pop(entry := self.entries.pop(name), None)
@@ -86,10 +86,10 @@ class Directory:
         stamps = await asyncio.to_thread(lambda: [folders.stamp(entry.folder) for entry in watches])
         for entry, files in zip(watches, stamps, strict=True):
             watch = watches[entry]
-            if self._watches[entry] is not watch or entry.key in self._turns:
+            if self._watches[entry] is not watch or entry.key in self._locks:
                 continue  # a request has read it since
             if watch.is_due(files, time.monotonic()):
-                self._turns.start(entry.key, partial(self._refresh, entry, watch))
+                self._locks.start(entry.key, partial(self._refresh, entry, watch))
             elif files == watch.read and entry.version:
                 entry.error = None
 

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from router.adapters.adapter import Adapter, AdapterInfo, Source
 from router.adapters.snapshots import Fill, Snapshots, Version
 from router.adapters.store import Key
-from router.errors import Code, RequestError, quote
-from router.messages import Weights
+from router.core.adapter import Adapter, AdapterInfo, Source
+from router.core.errors import Code, RequestError, quote
+from router.core.messages import Weights
 
 
 @dataclass(slots=True, eq=False)

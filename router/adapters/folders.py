@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from router.errors import Code, RequestError, invalid
+from router.core.errors import Code, RequestError, invalid
 
 SETTLE_S = 0.5  # files must have been still for this long before they are read
 LONE_SETTLE_S = 5.0  # the same, when one of weights and config changed and the other may yet follow

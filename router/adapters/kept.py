@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Container
 from functools import partial
 from pathlib import Path
 
-from router.adapters.adapter import Adapter, Source
 from router.adapters.entry import Entry, label
 from router.adapters.snapshots import Fill, Snapshots
 from router.adapters.store import Key, Record, Store, hollow, link_files, mark_used, size_of
-from router.errors import Code, RequestError
+from router.core.adapter import Adapter, Source
+from router.core.errors import Code, RequestError
 
 Trial = Callable[[Adapter], Awaitable[None]]  # raises if the adapter must not be kept
 

@@ -15,8 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 from router.adapters.base import FLOATS, Array, Base
 from router.adapters.folders import PEFT, Incomplete
-from router.errors import invalid, quote
-from router.model.linears import part_of, place
+from router.core.errors import invalid, quote
+from router.sizing.linears import part_of, place
 
 PREFIX = "base_model.model."
 TENSOR_NAME = re.compile(r"base_model\.model\.([\w.]{1,300})\.lora_[AB]\.weight")

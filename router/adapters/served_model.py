@@ -7,9 +7,9 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from router.adapters.peft_format import module_sizes
-from router.errors import SetupError, invalid
-from router.model.linears import Linears, checkpoint_linears, place
+from router.core.errors import SetupError, invalid
 from router.model.shape import read_shape
+from router.sizing.linears import Linears, checkpoint_linears, place
 
 
 def find_linears(source: str) -> Linears:

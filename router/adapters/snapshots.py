@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from router.adapters import peft_format, triton_format
-from router.adapters.adapter import Adapter
 from router.adapters.base import Base
 from router.adapters.folders import PEFT, TRITON, Incomplete
 from router.adapters.store import Store, size_of
-from router.errors import Code, RequestError, SetupError, invalid
-from router.messages import Weights
+from router.core.adapter import Adapter
+from router.core.errors import Code, RequestError, SetupError, invalid
+from router.core.messages import Weights
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 
 log = logging.getLogger(__name__)
 FORMAT = 1

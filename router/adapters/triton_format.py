@@ -11,9 +11,9 @@ import numpy as np
 from router.adapters import peft_format
 from router.adapters.base import FLOATS, Array, Base
 from router.adapters.folders import TRITON, Incomplete
-from router.errors import invalid
-from router.model.linears import Linears, place
+from router.core.errors import invalid
 from router.model.shape import TRTLLM_MODULES
+from router.sizing.linears import Linears, place
 
 # In the order of their ids.
 MODULES = ["attn_qkv", "attn_q", "attn_k", "attn_v", "attn_dense", "mlp_h_to_4h", "mlp_4h_to_h", "mlp_gate"]

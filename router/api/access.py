@@ -7,12 +7,13 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 from router.config.schema import Config, Key
+from router.core.errors import Code, RequestError, invalid, quote
+from router.core.passthrough import end_to_end
+from router.core.request import DEFAULT_PRIORITY, SALT_HEADER, Caller
 from router.dispatch.service import Service, Target
-from router.errors import Code, RequestError, invalid, quote
-from router.request import SALT_HEADER, Caller
-from router.scheduling.ticket import DEFAULT_PRIORITY
 
 WORKER_HEADER = "x-router-worker"
 REQUEST_ID_HEADER = "x-request-id"
@@ -48,6 +49,7 @@ class Client:
         self.service = gate.service
         self.refused = gate.refused  # for code that answers a refusal itself, and does not raise it
         self.headers = headers  # by lower-case name
+        self.response_headers: dict[str, str] = {}  # for its HTTP response, even an error
         self._allowance = allowance
         self._key = allowance.key if allowance else None
         self._called = ""
@@ -61,13 +63,13 @@ class Client:
         return self._key is not None
 
     @property
-    def withheld_headers(self) -> tuple[str, ...]:
-        """A server must get neither the router's key nor a priority that the key does not allow."""
-        return _KEY_HEADERS + _SERVER_PRIORITY_HEADERS if self._key else ()
-
-    @property
     def has_adapter_list(self) -> bool:
         return self._key is not None and self._key.adapters is not None
+
+    def passed_headers(self, *also_dropped: str) -> list[tuple[str, Any]]:
+        """For a server, which must get neither the router's key nor a priority that the key does not allow."""
+        withheld = _KEY_HEADERS + _SERVER_PRIORITY_HEADERS if self._key else ()
+        return end_to_end(self.headers.items(), "content-encoding", *withheld, *also_dropped)
 
     def may_use(self, model: str, adapter: str | None = None) -> bool:
         if self._key is None:
@@ -103,8 +105,11 @@ class Client:
         # A server's own default may be its best, so where keys are ranked it is told even of a priority not asked for.
         tells_server = bool(self._allowance and (priority or self._allowance.ranked))
         request_id = request_id or headers.get(REQUEST_ID_HEADER, "")
+        if not _SAFE_ID.fullmatch(request_id):
+            request_id = f"{random.getrandbits(64):016x}"
+        self.response_headers[REQUEST_ID_HEADER] = request_id
         return Caller(
-            request_id=request_id if _SAFE_ID.fullmatch(request_id) else f"{random.getrandbits(64):016x}",
+            request_id=request_id,
             tenant=self.tenant,
             priority=min(_LAST_PRIORITY, max(best, priority or default)),
             passes_priority=tells_server,
@@ -119,11 +124,11 @@ class Client:
 class Gate:
     def __init__(self, service: Service, refused: Callable[[RequestError], None] = lambda _: None) -> None:
         self.service = service
-        self.refused = refused  # may be told of an error twice, or of one that a flight ended with
+        self.refused = refused  # may be told of an error twice, or of one that a request ended with
         self._config: Config | None = None
         self._allowances: dict[bytes, Allowance] = {}  # by digest, so that a lookup's timing tells nothing of a key
 
-    def admit(self, headers: Mapping[str, str]) -> Client:
+    def client(self, headers: Mapping[str, str]) -> Client:
         if self._config is not self.service.config:
             self._config = self.service.config
             ranked = any(key.priority for key in self._config.keys)
@@ -145,8 +150,7 @@ def _digest(key: str) -> bytes:
 
 
 def _positive(headers: Mapping[str, str], name: str, wanted: str, whole: bool = False) -> float:
-    if not re.fullmatch(r"[0-9]{1,9}" if whole else r"[0-9]{1,9}(\.[0-9]{1,20})?", text := headers[name]) or not float(
-        text
-    ):
+    text = headers[name]
+    if not re.fullmatch(r"[0-9]{1,9}" if whole else r"[0-9]{1,9}(\.[0-9]{1,20})?", text) or not float(text):
         raise invalid(f"the header {name} must be {wanted}, not {quote(text)}")
     return float(text)

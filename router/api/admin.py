@@ -10,11 +10,10 @@ from msgspec import Struct
 
 from router.api.access import bearer
 from router.api.web import error_response, json_response, parse_json, read_body
+from router.core.errors import Code, RequestError, invalid, quote, suggest
 from router.dispatch.pool import Pool
 from router.dispatch.service import Service
-from router.dispatch.status import describe
-from router.dispatch.verify import Options, verify
-from router.errors import Code, RequestError, invalid, quote, suggest
+from router.verify.check import Options, verify
 
 Handler = Callable[[web.Request], Awaitable[Any]]
 
@@ -37,7 +36,6 @@ class Admin:
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            self.route("GET", "/admin/status", self._status),
             self.route("POST", "/admin/drain", self._drain),
             self.route("POST", "/admin/restart", self._restart),
             self.route("POST", "/admin/reload", lambda _: self._reload()),
@@ -81,9 +79,6 @@ class Admin:
         if not hmac.compare_digest(bearer(request.headers).encode(errors="replace"), self._token.encode()):
             message = "this needs the admin token, as `authorization: Bearer TOKEN`; `trtllm-router token` prints it"
             raise RequestError(Code.UNAUTHENTICATED, message)
-
-    async def _status(self, _: web.Request) -> object:
-        return describe(self._service)
 
     async def _drain(self, request: web.Request) -> None:
         order: _Workers = parse_json(await read_body(request) or b"{}", _Workers)

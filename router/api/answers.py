@@ -1,14 +1,14 @@
-"""The answers that one call asked our own workers for, on their way to its client."""
+"""The answers that one call asked for, on their way to its client."""
 
 from collections.abc import Callable
-from typing import Protocol, cast
+from typing import Protocol
 
-from router.api.outlet import Outlet, Template
-from router.dispatch.flight import Flight
+from router.api.outbox import Outbox, Template
+from router.core.errors import RequestError
+from router.core.messages import Delta
+from router.core.request import Request
+from router.dispatch.live import LiveRequest
 from router.dispatch.pool import Pool
-from router.errors import RequestError
-from router.messages import Delta
-from router.request import Generation, Request
 
 _NO_TEMPLATE: tuple[Callable[[bytes], bytes] | None, Callable[[str], bytes]] = None, str.encode
 
@@ -29,15 +29,15 @@ class Format(Protocol):
         """In place of pieces, for a call that has one response."""
 
     def end(self, error: RequestError | None) -> None:
-        """Every message is in the outlet, though perhaps not made yet."""
+        """Every message is in the outbox, though perhaps not made yet."""
 
 
 class Answers:
-    __slots__ = ("_running", "_tracks", "form", "outlet", "share", "unwritten", "whole")
+    __slots__ = ("_running", "_tracks", "form", "outbox", "share", "unwritten", "whole")
 
-    def __init__(self, pool: Pool, requests: list[Request], outlet: Outlet, form: Format, whole: bool) -> None:
+    def __init__(self, pool: Pool, requests: list[Request], outbox: Outbox, form: Format, whole: bool) -> None:
         """Submits the requests: all of them, or, if it raises, none."""
-        self.outlet = outlet
+        self.outbox = outbox
         self.form = form
         self.whole = whole
         self.share = pool.config.share_messages
@@ -54,16 +54,16 @@ class Answers:
         """The client is gone, or has had all."""
         tracks, self._tracks = self._tracks, []  # leaves no cycle to collect
         for track in tracks:
-            track.flight.cancel()
+            track.live.cancel()
 
     def stop(self) -> None:
         """End each answer where it is."""
         for track in self._tracks:
-            if track.flight.ended_s is None:
-                track.flight.cancel()
-                last = cast(Generation, track.flight.request.body).held or Delta(0, [], "")
+            if track.live.ended_s is None:
+                track.live.cancel()
+                last = track.live.held or Delta(0, [], "")
                 last.finish = "cancelled"
-                track.output(last, track.flight.workers[-1] if track.flight.workers else "")
+                track.output(last, track.live.workers[-1] if track.live.workers else "")
                 track.end(None)
 
     def track_ended(self, error: RequestError | None) -> None:
@@ -73,37 +73,37 @@ class Answers:
         elif self._running:
             return
         elif self.whole:
-            self.outlet.put(self.form.whole([track.pending[0] for track in self._tracks], self._tracks[0].worker))
+            self.outbox.put(self.form.whole([track.pending[0] for track in self._tracks], self._tracks[0].worker))
         self.form.end(error)
 
 
 class _Track:
-    __slots__ = ("_answers", "_escape", "_index", "_outlet", "_uncounted", "_wrap", "flight", "pending", "worker")
+    __slots__ = ("_answers", "_escape", "_index", "_outbox", "_uncounted", "_wrap", "live", "pending", "worker")
 
     def __init__(self, answers: Answers, index: int, pool: Pool, request: Request) -> None:
         self._answers = answers
         self._index = index
         # Most of a token's cost is in cache misses, so all that it needs is kept here.
-        self._outlet = answers.outlet
+        self._outbox = answers.outbox
         self._wrap, self._escape = _NO_TEMPLATE
         self._uncounted = 0
         self.pending: list[Delta] = []
         self.worker = ""
-        self.flight: Flight = pool.submit(request, self)
+        self.live: LiveRequest = pool.submit(request, self)
 
     def output(self, delta: Delta, worker: str) -> None:
         if worker is not self.worker:
             self.worker, self._wrap = worker, None
-        elif self._wrap and self._outlet.direct and not delta.finish:
+        elif self._wrap and self._outbox.direct and not delta.finish:
             self._uncounted += len(delta.tokens)
-            return self._outlet.put(self._wrap(self._escape(delta.text)))
+            return self._outbox.put(self._wrap(self._escape(delta.text)))
         answers = self._answers
         if self.pending and answers.share:
             self.pending[-1].absorb(delta)
         else:
             self.pending.append(delta)
             if not answers.whole:
-                answers.outlet.put(self._make)
+                answers.outbox.put(self._make)
 
     def end(self, error: RequestError | None) -> None:
         self._answers.track_ended(error)

@@ -1,22 +1,23 @@
-"""Checks what a client asks of our own workers, and makes the Requests for it. Every API comes through here."""
+"""Checks what a client asks a model to generate, and makes the Requests for it. Every API comes through here."""
 
 import asyncio
+import dataclasses
 import math
 from array import array
-from collections.abc import Mapping, Sequence, Sized
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from router.adapters.adapter import Adapter
-from router.dispatch.pool import Pool
-from router.errors import invalid, quote
-from router.messages import Limits, Sampling
-from router.request import Caller, Generation, Request, slot_key
-from router.scheduling.prefixes import hash_blocks
+from router.api.access import REQUEST_ID_HEADER, Client
+from router.api.admit import Size, admit, choose_adapter
+from router.core.adapter import Adapter
+from router.core.errors import invalid, quote
+from router.core.messages import Sampling
+from router.core.request import Caller, Generate, Request
+from router.dispatch.service import Target
 from router.scheduling.slices import SLICE_TOKENS
 
-MOST_SEQUENCES = 1024  # in one call: its prompts times its answers for each
 MOST_WORDS = 1024  # stop words, or bad words
 MOST_WORD_LENGTH = 1024
 _MOST_ENTRIES = 1 << 19  # characters and tokens in the word lists and biases of all of a call's answers
@@ -40,27 +41,50 @@ _RANGES = {
 
 
 class Generator:
-    """`names` gives the client's own name for `prompt`, `n` and each field of Sampling, for messages."""
+    """Used with `async with`, which keeps the files of its adapters until its requests have been submitted.
 
-    def __init__(self, pool: Pool, names: Mapping[str, str]) -> None:
-        if pool.hello is None or pool.encoder is None:
-            raise pool.unavailable()
-        # Each worker may measure a KV cache of its own size, and a request must fit whichever it gets.
-        known = (worker.limits for worker in pool.workers.values() if worker.limits)
-        self.limits: Limits = min(known, key=lambda limits: limits.max_seq_len, default=pool.hello.limits)
-        self.end_ids = pool.hello.end_ids
-        self._pool = pool
-        self._encoder = pool.encoder
+    `names` gives the client's own name for `prompt`, `n` and each field of Sampling, for messages.
+    """
+
+    def __init__(self, client: Client, target: Target, caller: Caller, names: Mapping[str, str]) -> None:
+        self.requests: list[Request] = []
+        self._client, self._target, self._pool, self._caller = client, target, target.pool, caller
         self._names = names
         self._entries_left = _MOST_ENTRIES
+        self._held: list[Adapter] = []
+
+    async def __aenter__(self) -> "Generator":
+        self.language = await self._pool.language_model(self._target.model)
+        self.limits, self.end_ids = self.language.limits, self.language.end_ids
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for adapter in self._held:
+            self._pool.catalogue.release(adapter)
 
     def refuse(self, field: str, problem: str) -> NoReturn:
         raise invalid(f"'{self._names.get(field, field)}' {problem}")
 
+    def need_ids(self, field: str) -> None:
+        if not self.language.gives_ids:
+            self.refuse(field, "needs the answer's token ids, which this model's servers do not give")
+
+    async def adapter(self, given: Mapping[str, Any]) -> Adapter | None:
+        if self._target.adapter or given.get("lora_name") or given.get("lora_task_id") is not None:
+            limits = [worker.limits for worker in self._pool.workers.values() if worker.limits]
+            # An engine that has switched its adapters off says why when it is asked for one.
+            if limits and not any(each.gpu_slots or each.refused_parts for each in limits):
+                self.refuse("adapter", f"cannot be honoured: model {self._pool.name!r} is served without adapters")
+        adapter = await choose_adapter(self._client, self._target, given)
+        if adapter and adapter.weights:
+            self._pool.catalogue.hold(adapter)
+            self._held.append(adapter)
+        return adapter
+
     async def tokenize(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
         if len(prompt) > _MOST_CHARACTERS_PER_TOKEN * (most := self.limits.max_prompt_tokens):
             self.refuse("prompt", f"has {len(prompt)} characters, which is too long for the limit of {most} tokens")
-        return await self._encoder.encode(prompt, add_special_tokens)
+        return await self.language.encode(prompt, add_special_tokens)
 
     async def word_ids(self, field: str, words: list[str]) -> list[list[int]]:
         """A word has other tokens after a space, so both forms are given."""
@@ -70,7 +94,7 @@ class Generator:
     async def tokenize_each(self, words: list[str]) -> list[list[int]]:
         found = []
         for word in words:
-            found.append(await self._encoder.encode(word, False))
+            found.append(await self.language.encode(word, False))
             if len(found) % 8 == 0:
                 await asyncio.sleep(0)  # other clients' turn
         return found
@@ -99,58 +123,33 @@ class Generator:
         self._check_features(sampling)
         return sampling
 
-    def requests(
-        self, prompt: list[int], sampling: Sampling, n: int, streamed: bool, adapter: Adapter | None, caller: Caller
-    ) -> list[Request]:
-        """One for each of `n` answers, from a checked prompt and sampling."""
-        limits, tokens = self.limits, array("I", prompt)
+    async def add(self, prompt: list[int], sampling: Sampling, n: int, streamed: bool, adapter: Adapter | None) -> None:
+        """A request for each of `n` answers, from a checked prompt and sampling."""
+        if self.requests:
+            await asyncio.sleep(0)  # a large batch takes turns with other clients
+        limits, pool, tokens = self.limits, self._pool, array("I", prompt)
         restarts = sampling.beam_width > 1 or sampling.guide or sampling.features(limits.restart_only)
         resumable_tokens = 0 if restarts else limits.max_prompt_tokens - len(prompt)
-        # An answer may have to wait between slices, which a `pause_s` of 0 forbids.
-        sliced = resumable_tokens >= sampling.max_tokens - 1 and self._pool.config.latency_targets.pause_s > 0
-        blocks = hash_blocks(prompt, (caller.cache_scope, slot_key(adapter))) if limits.prefix_cache else ()
-        lists: dict[str, Sequence[Sized]] = {
-            "stop": sampling.stop,
-            "stop_ids": sampling.stop_ids,
-            "bad_ids": sampling.bad_ids,
-        }
-        entries = sum(self._spend(field, n * sum(map(len, words))) for field, words in lists.items() if words)
+        body = Generate(tokens, sampling, streamed, resumable_tokens, self._target.model, self.language.fingerprint)
+        entries = 0
+        for field in ("stop", "stop_ids", "bad_ids"):
+            if words := getattr(sampling, field):
+                entries += self._spend(field, n * sum(map(len, words)))
         entries += self._spend("logit_bias", n * len(sampling.logit_bias))
-        workers = self._workers_for(adapter, caller)
-        seeds = [None if sampling.seed is None else (sampling.seed + index) % 2**64 for index in range(n)]
-        return [
-            Request(
-                body=Generation(tokens, replace(sampling, seed=seed), streamed, resumable_tokens),
-                caller=caller,
-                adapter=adapter,
-                prompt_tokens=len(prompt),
-                max_tokens=sampling.max_tokens,
-                sequences=sampling.beam_width,
-                blocks=blocks,
-                watched=sampling.beam_width == 1,
-                slice_tokens=SLICE_TOKENS if sliced else 0,
-                workers=workers,
-                size_bytes=tokens.itemsize * len(tokens) + _ENTRY_BYTES * entries // n,
-            )
-            for seed in seeds
-        ]
-
-    def check_adapters_are_on(self) -> None:
-        limits = [worker.limits for worker in self._pool.workers.values() if worker.limits]
-        if not any(each.gpu_slots or each.refused_parts for each in limits):  # those are refused with their reason
-            self.refuse("adapter", f"cannot be honoured: model {self._pool.name!r} is served without adapters")
-
-    def _workers_for(self, adapter: Adapter | None, caller: Caller) -> frozenset[str] | None:
-        """Those that do not refuse the adapter, or None if that is all of them."""
-        if not (adapter and adapter.weights):
-            return None
-        workers = [w for w in self._pool.workers.values() if w.limits and caller.worker in (None, w.id)]
-        reasons = {worker.id: worker.refusal(adapter.weights) for worker in workers}
-        if not any(reasons.values()):
-            return None
-        if all(reasons.values()):
-            raise invalid(f"adapter {quote(adapter.name)} cannot be served: {reasons[workers[0].id]}")
-        return frozenset(worker for worker, reason in reasons.items() if not reason)
+        width = sampling.beam_width
+        size = Size([tokens], sampling.max_tokens, sequences=width, watched=width == 1, cached=limits.prefix_cache)
+        size.size_bytes = tokens.itemsize * len(tokens) + _ENTRY_BYTES * entries // n
+        request = admit(self._target, self._caller, body, adapter, size)
+        if not pool.encoder:
+            body.headers = self._client.passed_headers(REQUEST_ID_HEADER)
+        # An answer may have to wait between slices, which a `pause_s` of 0 forbids.
+        elif resumable_tokens >= sampling.max_tokens - 1 and pool.config.latency_targets.pause_s > 0:
+            request.slice_tokens = SLICE_TOKENS
+        self.requests.append(request)
+        for index in range(1, n):
+            seed = None if sampling.seed is None else (sampling.seed + index) % 2**64
+            other = dataclasses.replace(body, sampling=replace(sampling, seed=seed))
+            self.requests.append(dataclasses.replace(request, body=other))
 
     def _spend(self, field: str, entries: int) -> int:
         """Rows and answers multiply a list, so a small request could otherwise cost seconds and gigabytes."""

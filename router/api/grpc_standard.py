@@ -9,8 +9,8 @@ from grpc_health.v1 import health_pb2  # type: ignore[import-untyped]
 from grpc_reflection.v1alpha import reflection, reflection_pb2  # type: ignore[import-untyped]
 
 from router.api.kserve.grpc_api import SERVICE, Context
+from router.core.errors import quote
 from router.dispatch.service import Service
-from router.errors import quote
 
 _LIVE = "live"
 _HEALTH = "grpc.health.v1.Health"

@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from router.api.outlet import Outlet, Template
-from router.errors import Code, RequestError, invalid, quote
+from router.api.outbox import Outbox, Template
+from router.core.errors import Code, RequestError, invalid, quote
+from router.core.json import to_json
 
 MOST_JSON_BYTES = 64 << 20
 _LARGE_BYTES = 256 << 10
@@ -31,17 +32,20 @@ STATUSES = {
     Code.UNAVAILABLE: 503,
     Code.DEADLINE_EXCEEDED: 504,
 }
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 EVENT_STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or an NGINX in front holds tokens back
 }
 
-to_json = msgspec.json.Encoder().encode
-
 
 class TooLarge(RequestError):
     pass
+
+
+class WrongMethod(RequestError):
+    allowed = ""
 
 
 class EventResponse(web.StreamResponse):
@@ -55,13 +59,20 @@ def json_response(body: object, status: int = 200, headers: Mapping[str, str] | 
 def error_response(error: RequestError, body: object = None) -> web.Response:
     """The default body is Triton's."""
     status = 413 if isinstance(error, TooLarge) else STATUSES[error.code]
-    headers = (
-        {"Retry-After": "1"} if status in (429, 503) else {"WWW-Authenticate": "Bearer"} if status == 401 else None
-    )
+    headers = _ERROR_HEADERS.get(status)
+    if isinstance(error, WrongMethod):
+        status, headers = 405, {"Allow": error.allowed}
     response = json_response(body or {"error": error.message}, status, headers)
     if status == 503:
         response.force_close()  # so that a balancer in front gives the retry to another router
     return response
+
+
+def check_method(http: web.Request, allowed: str) -> None:
+    if http.method.replace("HEAD", "GET") != allowed:
+        error = WrongMethod(Code.INVALID_ARGUMENT, "Method Not Allowed")
+        error.allowed = allowed
+        raise error
 
 
 def event(body: object) -> bytes:
@@ -135,13 +146,12 @@ def parse_json(body: bytes, kind: Any = dict[str, Any], any_length: bool = False
 
 async def stream(
     request: web.Request,
-    outlet: Outlet,
-    make_response: Callable[[], web.StreamResponse],
+    response: web.StreamResponse,
+    message: bytes | None,
+    outbox: Outbox,
     encode_error: Callable[[RequestError], bytes],
 ) -> web.StreamResponse:
-    """The status waits for the first message, so an error before it is raised here, and a later one is an event."""
-    message = await outlet.next()
-    response = make_response()
+    """The caller has waited for the first `message`, so an error before it has a status. A later one is an event."""
     try:
         await response.prepare(request)
         chunked = response.headers.get("Transfer-Encoding") == "chunked"
@@ -149,8 +159,8 @@ async def stream(
             while message is not None:
                 if message:
                     await response.write(message)
-                    outlet.socket = request.transport if chunked else None
-                message = await outlet.next()
+                    outbox.socket = request.transport if chunked else None
+                message = await outbox.next()
         except RequestError as error:
             await response.write(encode_error(error))
     except ConnectionError:

@@ -10,7 +10,7 @@ from urllib.parse import urlencode, urlsplit
 import click
 
 from router.config.state import ADMIN_TOKEN_VARIABLE, admin_file
-from router.errors import SetupError
+from router.core.errors import SetupError
 
 
 class AdminClient:

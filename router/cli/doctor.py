@@ -26,7 +26,7 @@ from router.cli.sources import read_config
 from router.cli.status_view import self_test_lines
 from router.config.schema import Adapters, Config, Listen, Model, Queue
 from router.config.state import ADMIN_TOKEN_VARIABLE
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import Plan
 from router.supervisor.planning import make_plan
 

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from router.cli.admin_client import AdminClient
-from router.errors import SetupError
+from router.core.errors import SetupError
 
 _PROMPT = "The capital of France is"
 _PROMPT_TOKENS = 16  # at most

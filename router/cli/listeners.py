@@ -15,7 +15,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.log import server_logger
 
 from router.config.schema import Config, Tls
-from router.errors import SetupError
+from router.core.errors import SetupError
 
 _BACKLOG = 8192
 _GRPC_OPTIONS = {

@@ -6,7 +6,7 @@ import click
 
 from router import __version__
 from router.cli import operate, serve, simulate, verify
-from router.errors import SetupError
+from router.core.errors import SetupError
 
 
 class _Commands(click.Group):

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import click
 
 from router.cli.admin_client import AdminClient, with_admin
-from router.errors import SetupError
+from router.core.errors import SetupError
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the admin API's answer.")
 _model_option = click.option("--model", help="Needed where there are several.")

@@ -14,12 +14,11 @@ import uvloop
 from router.api.access import Gate
 from router.api.admin import Admin
 from router.cli import wiring
+from router.cli.gc_policy import keep_memory
 from router.cli.listeners import listening
-from router.cli.memory import keep_memory
 from router.control import Changed, Listening, Refused, Reload, Reloaded, Setup, ToRouter
-from router.dispatch.pool import Wiring
+from router.core.errors import Code, RequestError, SetupError, invalid
 from router.dispatch.service import Service
-from router.errors import Code, RequestError, SetupError, invalid
 from router.link import Link
 from router.logs import set_up_logging
 from router.observe.observer import Observer
@@ -35,8 +34,8 @@ class Router:
         self._link: Link[ToRouter] = Link(ToRouter, self._receive)
         self._orders: asyncio.Queue[ToRouter] = asyncio.Queue()
         self._reloads: asyncio.Queue[asyncio.Future[str | None]] = asyncio.Queue()
-        parts = Wiring(wiring.connect, self._link.send, lambda flight: self._observer.observe(flight))
-        self._service = Service(partial(wiring.open_pool, parts), parts)
+        open_pool = partial(wiring.open_pool, self._link.send, lambda live: self._observer.observe(live))
+        self._service = Service(open_pool, self._link.send)
         self._observer: Observer = Observer(self._service)
 
     async def run(self, control_path: str) -> None:
@@ -65,7 +64,7 @@ class Router:
         admin = Admin(service, setup.admin_token, self._reload)
         pages = admin.routes() + Pages(self._observer).routes(admin)
         async with self._observer.running(setup.plan), listening(service.config, http, rpc, pages):
-            keeping = asyncio.create_task(keep_memory(lambda: sum(len(one.flights) for one in service.pools.values())))
+            keeping = asyncio.create_task(keep_memory(lambda: sum(len(one.requests) for one in service.pools.values())))
             self._link.send(Listening())
             await stop.wait()
             keeping.cancel()

@@ -21,7 +21,7 @@ from router.cli.sources import read_config
 from router.cli.status_view import worker_table
 from router.config.schema import Config, Log
 from router.config.state import ADMIN_TOKEN_VARIABLE, admin_file
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.logs import set_up_logging
 from router.plan import Plan
 from router.supervisor.launch import check_launchers, check_port

@@ -11,7 +11,7 @@ import msgspec
 from router.config.load import load_config, parse_config
 from router.config.repository import read_repository
 from router.config.schema import Config
-from router.errors import SetupError
+from router.core.errors import SetupError
 
 log = logging.getLogger(__name__)
 

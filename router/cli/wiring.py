@@ -1,6 +1,7 @@
-"""Which backend reaches each engine, and which API serves it."""
+"""Which backend reaches each engine, and the APIs that serve them."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import grpc
@@ -9,51 +10,57 @@ from aiohttp import web
 from router.adapters.catalogue import Catalogue
 from router.api.access import Gate
 from router.api.grpc_standard import standard_handlers
-from router.api.kserve.endpoint import Endpoint, Kinds
+from router.api.kserve.endpoint import Endpoint
 from router.api.kserve.grpc_api import GrpcApi
 from router.api.kserve.http_api import HttpApi
-from router.api.kserve.own import OwnModel
-from router.api.kserve.servers import ServerModel
 from router.api.openai.http_api import OpenAiApi
-from router.backends.base import Backend, Watcher
+from router.backends.base import Backend
+from router.backends.local import LocalBackend
 from router.backends.openai.backend import OpenAiBackend
-from router.backends.own import OwnBackend
 from router.backends.triton.backend import TritonBackend
 from router.backends.triton.tls import credentials
 from router.config.schema import Adapters, Config
 from router.config.state import store_folder
-from router.dispatch.pool import Pool, Wiring
-from router.errors import SetupError, suggest
+from router.control import ToSupervisor
+from router.core.errors import SetupError, suggest
+from router.dispatch.live import LiveRequest
+from router.dispatch.pool import Pool
 from router.model.encoder import Encoder
 from router.plan import ModelPlan
 from router.supervisor.launch import python_env
 
-_KSERVE_MODELS: Kinds = {"trtllm": OwnModel, "torch": OwnModel, "sim": OwnModel, "triton": ServerModel}
-
-
-def connect(address: str, watcher: Watcher, pool: Pool) -> Backend:
-    if pool.plan.engine == "triton":
-        return TritonBackend(address, watcher, pool.plan.settings, pool.catalogue, pool.name)
-    if pool.plan.engine == "openai":
-        return OpenAiBackend(address, watcher, pool.plan.settings, pool.catalogue)
-    return OwnBackend(address, watcher, pool.plan.settings)
+_BACKENDS: dict[str, type[Backend]] = {"triton": TritonBackend, "openai": OpenAiBackend}
 
 
 def inference_apis(gate: Gate) -> tuple[list[web.RouteDef], list[grpc.GenericRpcHandler]]:
-    endpoint = Endpoint(gate, _KSERVE_MODELS)
+    endpoint = Endpoint(gate)
     return HttpApi(endpoint).routes() + OpenAiApi(gate).routes(), [
         GrpcApi(endpoint).handler(),
         *standard_handlers(gate.service),
     ]
 
 
-async def open_pool(wiring: Wiring, model: ModelPlan, config: Config, run_folder: Path) -> Pool:
+async def open_pool(
+    tell: Callable[[ToSupervisor], None],
+    observe: Callable[[LiveRequest], None],
+    model: ModelPlan,
+    config: Config,
+    run_folder: Path,
+) -> Pool:
     settings, spec = model.settings, model.spec
     adapters = settings.adapters or Adapters()
     store = store_folder(config.listen.grpc_port, model.name, adapters)
     env = python_env(run_folder, settings.env)
     encoder = Encoder(spec.tokenizer, settings.python or sys.executable, env) if spec else None
-    pool = Pool(model, config, Catalogue(adapters, store, spec), encoder, wiring)
+    pool = Pool(
+        model,
+        config,
+        Catalogue(adapters, store, spec),
+        encoder,
+        _BACKENDS.get(model.engine, LocalBackend),
+        tell,
+        observe,
+    )
     try:
         if settings.server_tls:
             credentials(settings.server_tls)  # a bad file stops the start, or the reload
@@ -64,9 +71,7 @@ async def open_pool(wiring: Wiring, model: ModelPlan, config: Config, run_folder
     except SetupError as error:
         pool.close()
         raise SetupError(f"models.{model.name}: {error}") from error
-    pool.spawn(pool.catalogue.watch())
-    if adapters.pinned:
-        pool.spawn(pool.warmth.keep_pinned())
+    pool.tasks.spawn(pool.catalogue.watch())
     return pool
 
 

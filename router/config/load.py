@@ -10,7 +10,7 @@ import yaml
 
 from router.config.rules import Mistake, Place, check_rules
 from router.config.schema import Config, Model
-from router.errors import SetupError, quote, suggest
+from router.core.errors import SetupError, quote, suggest
 
 _TEXT = "tag:yaml.org,2002:str"
 _KINDS = {"int": "a whole number", "float": "a number", "str": "text", "bool": "true or false"}

@@ -8,7 +8,7 @@ import msgspec
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from router.errors import SetupError, quote
+from router.core.errors import SetupError, quote
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import msgspec
 from router.config.pbtxt import TritonModel
 from router.config.schema import Config, EngineName, Model
 from router.config.triton_backends import Settings, backend_settings, is_llmapi, llmapi_settings, locate
-from router.errors import SetupError, quote
+from router.core.errors import SetupError, quote
 
 _MOST_INSTANCES = 1024
 

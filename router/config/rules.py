@@ -4,20 +4,15 @@ import re
 from urllib.parse import urlsplit
 
 from router.config.schema import SERVER_ENGINES, Config, Model, ServerTls
-from router.errors import SetupError, quote, suggest
+from router.core.errors import SetupError, quote, suggest
 
 Place = tuple[str | int, ...]
 
-_OWN_WORKERS = ("model", "trust_remote_code", "exclude_input_in_output", "accumulate_tokens", "dtype", "max_seq_len")
-_OWN_WORKERS_TOO = (
-    "tokenizer",
-    "add_special_tokens",
-    "max_beam_width",
-    "host_kv_cache_gib",
-    "engine_args",
-    "python",
-    "mpirun",
+_OWN_WORKERS = (
+    *("model", "trust_remote_code", "dtype", "max_beam_width"),
+    *("host_kv_cache_gib", "engine_args", "python", "mpirun"),
 )
+_TRITON_DEFAULTS = ("add_special_tokens", "exclude_input_in_output", "accumulate_tokens")
 _SUPERVISED = ("gpus", "replicas", "tensor_parallel", "pipeline_parallel", "gpu_memory_gib", "env", "start_timeout_s")
 _SERVERS = ("urls", "command", "server", "api_key", "follow_dns", "server_tls")
 
@@ -64,7 +59,9 @@ def _check_model(place: Place, model: Model) -> None:
         if not model.model:
             raise Mistake(place, "`model` is missing; give a hub name or a folder, or `urls` with `engine`")
         return
-    refuse(_OWN_WORKERS + _OWN_WORKERS_TOO, f"this is for our own workers, not for `engine: {model.engine}`; remove it")
+    refuse(_OWN_WORKERS, f"this is for our own workers, not for `engine: {model.engine}`; remove it")
+    if model.engine == "triton":
+        refuse(_TRITON_DEFAULTS, "Triton servers have this in their own model config; remove it")
     if adapters and adapters.pinned:
         raise Mistake((*place, "adapters", "pinned"), "only our own workers can keep an adapter warm; remove it")
     if model.api_key and not model.api_key.isprintable():

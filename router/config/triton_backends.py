@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from router.config.pbtxt import TritonModel, is_set, read_text
-from router.errors import SetupError, quote
+from router.core.errors import SetupError, quote
 from router.model.shape import Build, read_shape
 
 Settings = dict[str, Any]

@@ -6,12 +6,10 @@ worker also saves the worker most of its own cost. First and last tokens are nev
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection
 
-from router.backends.own import OwnBackend
-
-if TYPE_CHECKING:
-    from router.dispatch.service import Service
+from router.core.messages import Pace
+from router.dispatch.pool import Pool
 
 _CHECK_S = 0.1
 _SHORTEST_HOLD_S, _LONGEST_HOLD_S = 0.015, 0.125
@@ -28,16 +26,16 @@ def next_hold_s(hold_s: float, busy: float, late_s: float) -> float:
     return hold_s
 
 
-async def keep_pace(service: "Service") -> None:
+async def keep_pace(pools: Callable[[], Collection[Pool]]) -> None:
     hold_s = 0.0
     while True:
         started_s, cpu_s = time.monotonic(), time.process_time()
         await asyncio.sleep(_CHECK_S)
         elapsed_s = time.monotonic() - started_s
         hold_s = next_hold_s(hold_s, (time.process_time() - cpu_s) / elapsed_s, elapsed_s - _CHECK_S)
-        workers = [worker for pool in service.pools.values() for worker in pool.workers.values() if worker.load]
-        if not service.config.share_messages or sum(len(worker.flights) for worker in workers) < _FEW_STREAMS:
+        share = all(pool.config.share_messages for pool in pools())
+        if not share or sum(len(pool.requests) - len(pool.scheduler.waiting) for pool in pools()) < _FEW_STREAMS:
             hold_s = 0.0
-        for worker in workers:
-            if isinstance(worker.backend, OwnBackend):
-                worker.backend.pace(hold_s, service.config.share_messages)
+        for pool in pools():
+            for backend in pool.backends() if pool.encoder else ():
+                backend.advise(Pace(hold_s, share))

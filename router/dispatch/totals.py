@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from router.dispatch.flight import Flight
+from router.dispatch.live import LiveRequest
 
 
 @dataclass(slots=True)
@@ -15,14 +15,14 @@ class Totals:
     failure_s: float = 0.0
     last_request_unix_s: float = 0.0
 
-    def add(self, flight: Flight) -> None:
-        assert flight.ended_s
-        arrived_s = flight.ticket.arrived_s
+    def add(self, live: LiveRequest) -> None:
+        assert live.ended_s
+        arrived_s = live.ticket.arrived_s
         self.last_request_unix_s = time.time()
-        if flight.error:
+        if live.error:
             self.failures += 1
-            self.failure_s += flight.ended_s - arrived_s
+            self.failure_s += live.ended_s - arrived_s
         else:
             self.successes += 1
-            self.success_s += flight.ended_s - arrived_s
-            self.queue_s += (flight.leased_s or arrived_s) - arrived_s
+            self.success_s += live.ended_s - arrived_s
+            self.queue_s += (live.leased_s or arrived_s) - arrived_s

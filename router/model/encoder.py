@@ -5,7 +5,7 @@ import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-from router.errors import Code, RequestError, SetupError
+from router.core.errors import Code, RequestError, SetupError
 from router.model.tokenizer import PlainTokenizer, TokenizerSource
 
 _LONGEST_INLINE_CHARACTERS = 2000  # about half a millisecond, which a thread would not save
@@ -15,7 +15,7 @@ class Encoder:
     def __init__(self, source: TokenizerSource, python: str, env: dict[str, str]) -> None:
         """A tokenizer that is not plain runs in a process of its own, under `python`."""
         self.source = source
-        self._plain: PlainTokenizer | None = None
+        self.plain: PlainTokenizer | None = None
         self._command = [python, "-m", "router.model.tokenizer_process", source.folder, str(source.trust_remote_code)]
         self._env = env
         self._process: subprocess.Popen[bytes] | None = None
@@ -26,20 +26,20 @@ class Encoder:
             self._threads.submit(self._ask_process, "", False)  # it loads while the workers do
             return
         try:
-            self._plain = await asyncio.to_thread(PlainTokenizer, self.source)
+            self.plain = await asyncio.to_thread(PlainTokenizer, self.source)
         except Exception as error:  # tokenizers raises nothing more particular
             raise SetupError(f"{self.source.folder}/tokenizer.json cannot be loaded: {error}") from error
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if self._plain and len(text) <= _LONGEST_INLINE_CHARACTERS:
-            return self._plain.encode(text, add_special_tokens)
-        encode = self._plain.encode if self._plain else self._ask_process
+        if self.plain and len(text) <= _LONGEST_INLINE_CHARACTERS:
+            return self.plain.encode(text, add_special_tokens)
+        encode = self.plain.encode if self.plain else self._ask_process
         return await asyncio.get_running_loop().run_in_executor(self._threads, encode, text, add_special_tokens)
 
     async def decode(self, ids: list[int]) -> str:
-        if not self._plain:
+        if not self.plain:
             raise RequestError(Code.UNIMPLEMENTED, "only a model with a plain tokenizer.json can be detokenised")
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._plain.decode, ids, False)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self.plain.decode, ids, False)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

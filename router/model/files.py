@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 
 SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 _IN_SUBFOLDERS = ["*/*.json", "*/*.model", "*/*.safetensors", "*/*.bin", "*/*.py"]  # other formats of the same model

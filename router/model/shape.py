@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.model import layers
 
 

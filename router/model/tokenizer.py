@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import tokenizers
 from msgspec import Struct
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.model.shape import read_json
 
 
@@ -49,6 +49,15 @@ def named_tokens(source: TokenizerSource) -> dict[str, str]:
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
     return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
+
+
+def end_ids(source: TokenizerSource, tokenizer: Tokenizer, *folders: str) -> list[int]:
+    """The tokens that end an answer, by the tokenizer's files and those in the model's `folders`."""
+    ids = [tokenizer.special_ids.get(named_tokens(source).get("eos_token", ""))]
+    for folder in map(Path, (*folders, source.folder)):
+        own = (read_json(folder / "config.json") | read_json(folder / "generation_config.json")).get("eos_token_id")
+        ids += own if isinstance(own, list) else [own]
+    return [token for token in dict.fromkeys(ids) if token is not None]
 
 
 class PlainTokenizer:

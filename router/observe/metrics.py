@@ -12,14 +12,14 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 
 from router import __version__
 from router.control import State
-from router.dispatch.flight import Flight
+from router.core.errors import Code, RequestError
+from router.dispatch.live import LiveRequest
 from router.dispatch.service import Service
-from router.dispatch.status import kv_used_tokens
 from router.dispatch.totals import Totals
 from router.dispatch.worker import Worker
-from router.errors import Code, RequestError
 from router.observe.gpus import Reading
 from router.observe.record import OUTCOMES, TIERS, Record
+from router.observe.status import kv_used_tokens
 from router.observe.tally import Tally
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -43,7 +43,7 @@ _HISTOGRAMS = {
     "duration": ("request_duration", "From arrival until the end of a successful request"),
 }
 _WORKER_SERIES: dict[str, tuple[str, Callable[[Worker], float | None]]] = {
-    "in_flight": ("Requests that it is running", lambda w: len(w.flights)),
+    "in_flight": ("Requests that it is running", lambda w: len(w.requests)),
     "max_batch_size": ("The most that it can run", lambda w: w.load.capacity.max_batch_size if w.load else None),
     "kv_used_tokens": ("KV cache in use", kv_used_tokens),
     "kv_cache_tokens": ("Size of its KV cache", lambda w: w.load.capacity.kv_cache_tokens if w.load else None),
@@ -88,13 +88,13 @@ class Metrics:
         self._counted: WeakSet[RequestError] = WeakSet()
         self._process = ProcessCollector(registry=None)
 
-    def add(self, flight: Flight, record: Record) -> None:
+    def add(self, live: LiveRequest, record: Record) -> None:
         self.tallies[record.model].add(record)
-        name = self._triton_name(flight)
-        self._triton[name].add(flight)
-        if flight.error:
+        name = self._triton_name(live)
+        self._triton[name].add(live)
+        if live.error:
             self._triton_failures[name, _reason(record)] += 1
-            self._counted.add(flight.error)
+            self._counted.add(live.error)
 
     def refused(self, error: RequestError) -> None:
         """An error passes several layers on its way out, and counts only at the first."""
@@ -110,10 +110,10 @@ class Metrics:
                 await asyncio.sleep(0)  # streams go on between families
         return b"".join(parts).replace(b" untyped\n", b" counter\n")
 
-    def _triton_name(self, flight: Flight) -> str:
+    def _triton_name(self, live: LiveRequest) -> str:
         """The name that the client used, so that `model="ensemble"` goes on working and a sum counts nothing twice."""
-        name = flight.request.caller.model
-        return name if self._service.names.get(name) is flight.pool else flight.pool.name
+        name = live.request.caller.model
+        return name if self._service.names.get(name) is live.pool else live.pool.name
 
     def _tritons(self, gpus: list[Reading]) -> Iterator[Metric]:
         service = self._service

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from router.dispatch.flight import Flight
+from router.dispatch.live import LiveRequest
 from router.dispatch.service import Service
 from router.observe.gpus import GpuMeter
 from router.observe.metrics import Metrics
@@ -49,23 +49,23 @@ class Observer:
             if self._traces:
                 await asyncio.to_thread(self._traces.close)
 
-    def observe(self, flight: Flight) -> None:
-        record = record_of(flight)
+    def observe(self, live: LiveRequest) -> None:
+        record = record_of(live)
         self._recent.append(record)
-        self.metrics.add(flight, record)
+        self.metrics.add(live, record)
         self.history.add(record)
         self._lines.add(record)
         if self._file:
-            self._file.spool.put((record, flight.request.blocks))
+            self._file.spool.put((record, live.request.blocks))
         if self._traces:
-            self._traces.spool.put((record, flight.request.caller.traceparent))
+            self._traces.spool.put((record, live.request.caller.traceparent))
 
     def find(self, request_id: str) -> list[Record]:
         """Clients choose ids, so several requests may have the same. The latest is first."""
-        flights = (flight for pool in self.service.pools.values() for flight in pool.flights)
-        live = [flight for flight in flights if flight.request.caller.request_id == request_id]
-        live.sort(key=lambda flight: flight.ticket.arrived_s)
-        found = [*map(record_of, live[-_MOST_MATCHES:]), *(one for one in self._recent if one.id == request_id)]
+        requests = (live for pool in self.service.pools.values() for live in pool.requests)
+        running = [live for live in requests if live.request.caller.request_id == request_id]
+        running.sort(key=lambda live: live.ticket.arrived_s)
+        found = [*map(record_of, running[-_MOST_MATCHES:]), *(one for one in self._recent if one.id == request_id)]
         return sorted(found, key=lambda record: -record.time)[:_MOST_MATCHES]
 
     async def _keep_timeline(self) -> None:

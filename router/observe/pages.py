@@ -8,10 +8,10 @@ from aiohttp import web
 
 from router import __version__
 from router.api.admin import Admin
-from router.dispatch.status import describe
-from router.errors import Code, RequestError, invalid, quote
+from router.core.errors import Code, RequestError, invalid, quote
 from router.observe.metrics import CONTENT_TYPE
 from router.observe.observer import MOST_REMEMBERED, Observer
+from router.observe.status import describe
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -32,6 +32,7 @@ class Pages:
         """The page's own files hold no data, and scrapers expect `/metrics` to be open, as Triton's is."""
         routes = [
             web.get("/metrics", self._metrics),
+            admin.route("GET", "/admin/status", self._status),
             admin.route("GET", "/admin/overview", self._overview),
             admin.route("GET", "/admin/requests/{id:.+}", self._why),
         ]
@@ -40,6 +41,9 @@ class Pages:
                 path = "/" if file.name == "index.html" else f"/static/{file.name}"
                 routes.append(web.get(path, partial(_static, file.read_bytes(), kind)))
         return routes
+
+    async def _status(self, _: web.Request) -> object:
+        return describe(self._observer.service)
 
     async def _metrics(self, _: web.Request) -> web.Response:
         body = await self._observer.metrics.render(await self._observer.gpus.read())

@@ -6,8 +6,8 @@ import time
 from msgspec import Struct
 
 from router.config.schema import LatencyTargets
-from router.dispatch.flight import Flight
-from router.errors import Code
+from router.core.errors import Code
+from router.dispatch.live import LiveRequest
 
 OUTCOMES = {code: code.name.lower() for code in Code}
 # The failures that an operator can do something about. The rest are the client's own doing.
@@ -47,13 +47,13 @@ class Record(Struct, gc=False):
     costs_s: dict[str, float] | None
 
 
-def record_of(flight: Flight) -> Record:
-    ticket, request, pool, now = flight.ticket, flight.request, flight.pool, time.monotonic()
-    arrived_s, until_s, tier = ticket.arrived_s, flight.ended_s or now, ticket.tier
-    if flight.ended_s is None:
-        outcome = "running" if flight.worker else "queued"
+def record_of(live: LiveRequest) -> Record:
+    ticket, request, pool, now = live.ticket, live.request, live.pool, time.monotonic()
+    arrived_s, until_s, tier = ticket.arrived_s, live.ended_s or now, ticket.tier
+    if live.ended_s is None:
+        outcome = "running" if live.worker else "queued"
     else:
-        outcome = OUTCOMES[flight.error.code] if flight.error else "ok"
+        outcome = OUTCOMES[live.error.code] if live.error else "ok"
     first_token_s = output_token_s = None
     if ticket.first_s < math.inf and ticket.made:
         first_token_s = ticket.first_s - arrived_s
@@ -66,16 +66,16 @@ def record_of(flight: Flight) -> Record:
         ticket.tenant,
         request.adapter.name[:_MOST_NAME_CHARS] if request.adapter else "",
         ticket.priority,
-        ticket.prompt_tokens or flight.request.prompt_tokens,
+        ticket.prompt_tokens or live.request.prompt_tokens,
         ticket.max_tokens,
         ticket.made,
         outcome,
-        flight.workers[-1] if flight.workers else None,
-        flight.workers,
-        flight.resumes,
-        flight.pauses,
-        flight.pause_s,
-        (flight.leased_s or until_s) - arrived_s,
+        live.workers[-1] if live.workers else None,
+        live.workers,
+        live.resumes,
+        live.pauses,
+        live.pause_s,
+        (live.leased_s or until_s) - arrived_s,
         first_token_s,
         until_s - arrived_s,
         output_token_s,

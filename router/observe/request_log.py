@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from router.errors import SetupError, quote
+from router.core.errors import SetupError, quote
 from router.observe.record import FAULTS, Record
 from router.observe.spool import Spool
 

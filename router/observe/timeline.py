@@ -43,7 +43,7 @@ def _point(pool: Pool, ended: list[Record], span_s: float) -> dict[str, Any]:
         "time": time.time(),
         "span_s": span_s,
         "queued": queued,
-        "in_flight": len(pool.flights) - queued,
+        "in_flight": len(pool.requests) - queued,
         "requests": len(ended),
         "faults": sum(one.outcome in FAULTS for one in ended),
         "output_tokens": sum(one.output_tokens for one in ended),

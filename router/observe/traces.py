@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from router import __version__
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.observe.record import FAULTS, Record
 from router.observe.spool import Spool
 

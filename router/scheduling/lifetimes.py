@@ -4,21 +4,29 @@ An adapter's first copy may go wherever it fits. A further copy only spreads the
 that the rest of the catalogue needs: a worker would have to be replaced to get that room back.
 """
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from router.scheduling.ticket import Ticket
-
-if TYPE_CHECKING:
-    from router.scheduling.load import Load
 
 _KEPT_SHARE = 0.2  # of each budget takes no copies, for adapters that the catalogue does not have yet
 _LOW_SHARE = 0.1
 
 
+class Budget(Protocol):
+    """One worker's."""
+
+    lifetime: int  # in slots; 0 where there is no limit
+    lifetime_left: int
+    adapters_seen: dict[str, int]
+
+    def serves(self, ticket: Ticket) -> bool: ...
+    def lifetime_slots(self, ticket: Ticket) -> int: ...
+
+
 class Lifetimes:
     def __init__(self) -> None:
         self.catalogue_size = 0  # the caller keeps it up to date
-        self._holders: dict[str, list[Load]] = {}  # by adapter
+        self._holders: dict[str, list[Budget]] = {}  # by adapter
         self._total = self._left = 0  # slots, on all workers
         self._distinct = 0  # slots, for one copy of each adapter that they hold
 
@@ -30,12 +38,12 @@ class Lifetimes:
     def is_new(self, adapter: str) -> bool:
         return self._total > 0 and adapter not in self._holders
 
-    def add(self, load: "Load") -> None:
-        self._total += load.capacity.adapter_lifetime or 0
+    def add(self, load: Budget) -> None:
+        self._total += load.lifetime
         self._left += load.lifetime_left
 
-    def remove(self, load: "Load") -> None:
-        self._total -= load.capacity.adapter_lifetime or 0
+    def remove(self, load: Budget) -> None:
+        self._total -= load.lifetime
         self._left -= load.lifetime_left
         for adapter, slots in load.adapters_seen.items():
             self._holders[adapter].remove(load)
@@ -43,15 +51,15 @@ class Lifetimes:
                 del self._holders[adapter]
                 self._distinct -= slots
 
-    def spend(self, load: "Load", adapter: str, slots: int) -> None:
-        if load.capacity.adapter_lifetime and adapter not in load.adapters_seen:
+    def spend(self, load: Budget, adapter: str, slots: int) -> None:
+        if load.lifetime and adapter not in load.adapters_seen:
             load.adapters_seen[adapter] = slots
             load.lifetime_left -= slots
             self._left -= slots
             self._distinct += 0 if adapter in self._holders else slots
             self._holders.setdefault(adapter, []).append(load)
 
-    def allows(self, load: "Load", ticket: Ticket) -> bool:
+    def allows(self, load: Budget, ticket: Ticket) -> bool:
         """Whether a worker that has not seen the ticket's adapter should take it."""
         slots = load.lifetime_slots(ticket)
         if slots > load.lifetime_left:
@@ -60,7 +68,7 @@ class Lifetimes:
             return True
         if self._distinct + self._unseen <= self._total and self._left - slots < self._unseen:
             return False
-        return load.lifetime_left - slots >= _KEPT_SHARE * (load.capacity.adapter_lifetime or 0)
+        return load.lifetime_left - slots >= _KEPT_SHARE * load.lifetime
 
     @property
     def _unseen(self) -> float:

@@ -5,10 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
+from router.core.messages import slots_for
 from router.scheduling.learning import Rates, Usage
 from router.scheduling.lifetimes import Lifetimes
 from router.scheduling.prefixes import BLOCK_TOKENS, PrefixCache
-from router.scheduling.residency import Residency, slots_for
+from router.scheduling.residency import Residency
 from router.scheduling.slices import slice_end
 from router.scheduling.ticket import Ticket
 
@@ -88,7 +89,7 @@ class Load:
         self.open = False  # takes tickets that are not pinned to it
         self.adapters = Residency(0, 0)
         self.adapters_seen: dict[str, int] = {}  # -> its slots; this and the next are kept only under a lifetime budget
-        self.lifetime_left = capacity.adapter_lifetime or 0
+        self.lifetime = self.lifetime_left = capacity.adapter_lifetime or 0
         self.tickets: dict[Ticket, _Stay] = {}
         self.prefilling: set[Ticket] = set()
         self.sharers: dict[str, dict[Ticket, None]] = {}  # by adapter

@@ -5,14 +5,17 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
+from router.model.token_ratio import CHARACTERS_PER_TOKEN
+
 BLOCK_TOKENS = 64
-CHARACTERS_PER_TOKEN = 4  # for prompts that we cannot tokenise
 
 
-def hash_blocks(prompt: list[int] | str | bytes, salt: Hashable) -> list[int]:
+def hash_blocks(prompt: Sequence[int] | str | bytes, salt: Hashable) -> list[int]:
     """Equal hashes mean equal salts, and equal prompts up to the end of that block."""
-    data = array("I", prompt).tobytes() if isinstance(prompt, list) else prompt
-    size = BLOCK_TOKENS * (array("I").itemsize if isinstance(prompt, list) else CHARACTERS_PER_TOKEN)
+    if isinstance(prompt, str | bytes):
+        data, size = prompt, BLOCK_TOKENS * CHARACTERS_PER_TOKEN
+    else:
+        data, size = array("I", prompt).tobytes(), BLOCK_TOKENS * array("I").itemsize
     chain = hash(salt)
     return [chain := hash((chain, data[at : at + size])) for at in range(0, len(data) - size + 1, size)]
 

@@ -10,11 +10,6 @@ class Tier(IntEnum):
     DISK = 2
 
 
-def slots_for(rank: int, slot_rank: int) -> int:
-    """How many slots an adapter takes. Where either rank is unknown, and so 0, it takes one."""
-    return -(-rank // slot_rank) if rank > slot_rank > 0 else 1
-
-
 class Residency:
     def __init__(self, gpu_slots: int, host_slots: int) -> None:
         self.gpu_slots = gpu_slots

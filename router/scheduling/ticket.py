@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from router.core.request import DEFAULT_PRIORITY
 from router.scheduling.residency import Tier
 
-DEFAULT_PRIORITY = 5
 _TOPIC_BLOCKS = 16
 
 

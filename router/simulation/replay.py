@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from router.config.schema import LatencyTargets, Policy
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.scheduling.load import Capacity
 from router.scheduling.prefixes import BLOCK_TOKENS
 from router.scheduling.residency import Residency

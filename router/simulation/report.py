@@ -7,7 +7,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.simulation.sizing import SHARE, Score
 
 

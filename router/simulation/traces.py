@@ -11,9 +11,9 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from router.errors import SetupError, quote, suggest
+from router.core.errors import SetupError, quote, suggest
+from router.core.request import DEFAULT_PRIORITY
 from router.scheduling.prefixes import BLOCK_TOKENS
-from router.scheduling.ticket import DEFAULT_PRIORITY
 from router.simulation.traffic import Arrival, Trace
 
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=100_000_000)]

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, count
 
+from router.core.request import DEFAULT_PRIORITY
 from router.scheduling.prefixes import BLOCK_TOKENS
-from router.scheduling.ticket import DEFAULT_PRIORITY
 
 
 @dataclass(frozen=True, slots=True)

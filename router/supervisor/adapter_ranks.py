@@ -9,7 +9,7 @@ import numpy as np
 
 from router.adapters.folders import MAX_CONFIG_BYTES, PEFT, TRITON, list_names
 from router.config.schema import Adapters
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.model.files import fetch
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec import Struct
 
 from router.config.schema import Model
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import Gpu, ModelPlan, Plan, WorkerPlan
 from router.supervisor.footprint import GIB, gib
 

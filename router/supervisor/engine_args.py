@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from router.config.schema import Count, Model, Positive
-from router.errors import SetupError
+from router.core.errors import SetupError
 
 _Bytes = Annotated[int, Meta(ge=0)]
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 
-from router.errors import SetupError
-from router.model import lora_pool
+from router.core.errors import SetupError
 from router.model.shape import read_json
 from router.plan import EngineSpec, Slots
+from router.sizing import lora_pool
 from router.supervisor.installed import Library
 
 GIB = 2**30

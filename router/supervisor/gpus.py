@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import Gpu
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")

@@ -1,9 +1,9 @@
 """Divides the host's free memory among the workers: first for adapters, then for the KV cache's host tier."""
 
 from router.config.schema import Model
-from router.errors import SetupError
-from router.model import kv_cache
+from router.core.errors import SetupError
 from router.plan import EngineSpec, HostMemory, ModelPlan, Plan, WorkerPlan
+from router.sizing import kv_cache
 from router.supervisor.engine_args import read_engine_args
 from router.supervisor.footprint import GIB, gib
 from router.supervisor.installed import find_library

@@ -11,9 +11,10 @@ from typing import Any
 from msgspec import Struct
 
 from router.config.schema import Model
-from router.errors import SetupError
-from router.model import lora_pool, releases
+from router.core.errors import SetupError
+from router.model import releases
 from router.plan import EngineSpec
+from router.sizing import lora_pool
 
 _FAILURES = OSError, subprocess.SubprocessError, ValueError, IndexError
 _PROBE = """

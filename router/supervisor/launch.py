@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from router.config.schema import Model
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import EngineSpec, ModelPlan, Plan, WorkerPlan
 from router.supervisor.tree import Command
 from router.worker.ranks import launched_processes

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from router.control import ProcessState
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import ModelPlan, Slots, WorkerPlan
 from router.supervisor.launch import worker_command
 from router.supervisor.tree import Tree, read_lines

@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 
 from router.config.schema import Model
-from router.errors import SetupError
-from router.model import kv_cache
+from router.core.errors import SetupError
 from router.plan import EngineSpec, Memory
+from router.sizing import kv_cache
 from router.supervisor import footprint
 from router.supervisor.budgets import Budget
 from router.supervisor.engine_args import read_engine_args, without_sizes

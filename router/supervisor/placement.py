@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import combinations, cycle, islice
 
 from router.config.schema import Model
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import Gpu
 
 CPU_REPLICAS = 2

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from router.config.schema import SERVER_ENGINES, Adapters, Config, Model
 from router.config.state import store_folder
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import EngineSpec, Gpu, ModelPlan, Plan, WorkerPlan
 from router.supervisor.adapter_ranks import read_ranks
 from router.supervisor.budgets import Budgets, count_own_as_free, devices

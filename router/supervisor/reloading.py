@@ -1,7 +1,7 @@
 """What a reload may change."""
 
 from router.config.schema import Config
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import Plan
 from router.supervisor.launch import check_launchers
 from router.supervisor.planning import make_plan

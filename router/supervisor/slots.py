@@ -8,9 +8,9 @@ from statistics import median_low
 from msgspec.structs import replace
 
 from router.config.schema import Adapters, Model
+from router.core.messages import slots_for
 from router.model.shape import TRTLLM_MODULES
 from router.plan import EngineSpec, Slots
-from router.scheduling.residency import slots_for
 from router.supervisor.engine_args import read_engine_args
 from router.supervisor.footprint import AdapterFootprint
 from router.supervisor.installed import Library

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from router.config.schema import EngineName, Model
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.model import releases
 from router.model.files import fetch
 from router.model.shape import TRTLLM_MODULES, Build, Shape, read_json, read_shape

@@ -24,7 +24,7 @@ from router.control import (
     Setup,
     ToSupervisor,
 )
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.link import Link
 from router.plan import Plan
 from router.supervisor.launch import python_env, share_package

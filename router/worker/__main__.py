@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from router.errors import SetupError
-from router.model.shape import read_json
-from router.model.tokenizer import Tokenizer, load_tokenizer, named_tokens
+from router.core.errors import SetupError
+from router.model.tokenizer import end_ids, load_tokenizer
 from router.plan import EngineSpec
 from router.worker.engines.base import TryWithout
 from router.worker.executor import Executor
@@ -30,20 +29,12 @@ async def serve(spec: EngineSpec, socket_path: str) -> None:
         tokenizer = load_tokenizer(spec.tokenizer)
         if engine := importlib.import_module(f"router.worker.engines.{spec.engine}").load(spec, tokenizer):
             await self_test(engine, spec, Path(socket_path).parent)
-            await Executor(engine, tokenizer, _end_ids(spec, tokenizer)).serve(socket_path)
+            await Executor(engine, tokenizer, end_ids(spec.tokenizer, tokenizer, spec.folder)).serve(socket_path)
     except TryWithout as fault:
         Path(socket_path).with_suffix(".retry").write_bytes(msgspec.json.encode(fault.switched_off))
         _die(SetupError(fault))
     except Exception as error:
         _die(error)
-
-
-def _end_ids(spec: EngineSpec, tokenizer: Tokenizer) -> list[int]:
-    ids = [tokenizer.special_ids.get(named_tokens(spec.tokenizer).get("eos_token", ""))]
-    for folder in (Path(spec.folder), Path(spec.tokenizer.folder)):
-        own = (read_json(folder / "config.json") | read_json(folder / "generation_config.json")).get("eos_token_id")
-        ids += own if isinstance(own, list) else [own]
-    return [token for token in dict.fromkeys(ids) if token is not None]
 
 
 def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

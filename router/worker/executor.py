@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from router.link import Link
-from router.messages import (
+from router.core.messages import (
     PROBE_IDS,
     Cancel,
     Command,
@@ -20,10 +19,11 @@ from router.messages import (
     Warm,
     Weights,
 )
+from router.link import Link
+from router.model.answer import Answer, Tokens
 from router.model.tokenizer import Tokenizer
 from router.scheduling.slices import slice_end
-from router.worker.answer import Answer
-from router.worker.engines.base import Engine, Tokens
+from router.worker.engines.base import Engine
 
 HEARTBEAT_S = 0.5
 

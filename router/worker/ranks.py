@@ -3,7 +3,7 @@
 import os
 import socket
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import EngineSpec
 
 _LAUNCHER_VARIABLES = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))  # Open MPI, MPICH

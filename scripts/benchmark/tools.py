@@ -17,7 +17,7 @@ import grpc
 import psutil
 from tritonclient.grpc import service_pb2 as pb
 
-from router.tensors import add_input, pack
+from router.protocols.tensors import add_input, pack
 from tests.support.router import free_port, serving, sim, wait_for
 
 TOKENS_50_A_SECOND = {"step_s": 0.02, "sequence_s": 0, "context_token_s": 0, "prefill_token_s": 0}

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 from router.adapters import catalogue, directory, folders
 from router.adapters.catalogue import Catalogue
 from router.config.schema import Adapters
-from router.errors import Code, RequestError
+from router.core.errors import Code, RequestError
 from router.model.shape import read_json, read_shape
 from router.model.tokenizer import TokenizerSource
 from router.plan import EngineSpec, Slots

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from router.adapters.catalogue import Catalogue
 from router.config.schema import Adapters
-from router.errors import RequestError
+from router.core.errors import RequestError
 from tests.adapters.conftest import inline, spec_of
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from router.errors import Code
+from router.core.errors import Code
 from tests.adapters.conftest import assert_same_maths, deltas, inline, refusal
 from tests.support.files import ALL_MODULES, module_path, write_adapter
 

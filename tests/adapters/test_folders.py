@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from router.adapters import directory, folders
-from router.errors import Code, SetupError
+from router.core.errors import Code, SetupError
 from router.model import files
 from tests.adapters.conftest import assert_same_maths, refusal, until
 from tests.support.files import write_adapter

@@ -8,7 +8,7 @@ import pytest
 
 from router.adapters.catalogue import Catalogue
 from router.config.schema import Adapters
-from router.errors import Code, SetupError
+from router.core.errors import Code, SetupError
 from tests.adapters.conftest import assert_same_maths, inline, refusal, spec_of, until
 from tests.support.files import write_adapter
 

@@ -269,16 +269,3 @@ def test_unanswered_requests_outlive_a_killed_worker_and_it_serves_again_after_a
     kind.revive()
     kind.router.wait_ready()
     assert kind.text(kind.ask(worker=kind.ids[0])) == kind.expected("Once", 4)
-
-
-def test_engines_share_the_endpoint_and_a_call_in_the_wrong_protocol_is_told_so(kinds):
-    router = kinds["own"].router
-    router.wait_ready()
-    assert {kind.ask().worker.rpartition("-")[0] for kind in kinds.values()} == set(kinds)
-    assert router.generate(model="own", max_tokens=1).status == 200
-    for name in ("triton", "ensemble"):
-        refused = router.post("/v1/completions", {"model": name, "prompt": "Once"})
-        assert refused.status == 400 and "Triton's protocol" in refused.json["error"]["message"]
-    for name in ("openai", "served-base"):
-        refused = router.generate(model=name)
-        assert refused.status == 400 and "/v1/" in refused.json["error"]

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from router.cli.main import main
 from router.cli.sources import read_config
 from router.config.load import load_config
-from router.errors import SetupError
+from router.core.errors import SetupError
 from tests.support.router import COMMAND
 
 EXAMPLES = sorted(Path(__file__).parents[2].glob("configs/*.yaml"))

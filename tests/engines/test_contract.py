@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from router.messages import Cancel, Guide, Weights
+from router.core.messages import Cancel, Guide, Weights
 from router.model.tokenizer import find_tokenizer, load_tokenizer, named_tokens
 from tests.support.files import write_adapter
 from tests.support.trtllm import FLAVOURS, standin_env, standin_spec

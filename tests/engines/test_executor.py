@@ -9,7 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from router.messages import PROBE_IDS, Cancel, Job, Pace, Sampling, Warm, Weights
+from router.core.messages import PROBE_IDS, Cancel, Job, Pace, Sampling, Warm, Weights
 from router.model.tokenizer import find_tokenizer, load_tokenizer
 from router.plan import Slots
 from router.worker.engines.trtllm.gate import Gate

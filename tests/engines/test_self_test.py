@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.messages import PROBE_IDS
+from router.core.messages import PROBE_IDS
 from router.plan import Slots
 from router.worker.engines import torch as torch_engine
 from router.worker.engines import trtllm

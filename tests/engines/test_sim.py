@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.messages import Job, Sampling
+from router.core.messages import Job, Sampling
 from router.model.tokenizer import load_tokenizer
 from router.worker.engines import sim
 from tests.support.worker import engine_spec

@@ -5,10 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from router.messages import Delta, Job, Sampling
+from router.core.messages import Delta, Job, Sampling
+from router.model.answer import Answer, Tokens
 from router.model.tokenizer import TokenizerSource, load_tokenizer
-from router.worker.answer import Answer
-from router.worker.engines.base import Tokens
 
 PROMPT = "Say 日"
 TEXTS = [

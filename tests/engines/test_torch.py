@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from router.messages import Cancel, Failure, Warm, Weights
+from router.core.messages import Cancel, Failure, Warm, Weights
 from tests.support.files import ALL_MODULES, write_adapter
 from tests.support.reference import reference_tokens
 from tests.support.worker import engine_spec, worker_process

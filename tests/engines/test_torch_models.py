@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from router.errors import SetupError
-from router.messages import Failure, Job, Sampling, Weights
+from router.core.errors import SetupError
+from router.core.messages import Failure, Job, Sampling, Weights
 from router.model.tokenizer import TokenizerSource
 from router.worker.engines.torch import attention, engine, load
 from router.worker.engines.torch.model import Model

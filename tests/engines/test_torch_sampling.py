@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from router.messages import Job, Sampling
+from router.core.messages import Job, Sampling
 from router.worker.engines.torch.sampling import adjust, narrow, sample
 
 

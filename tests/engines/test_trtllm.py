@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from router.errors import SetupError
-from router.messages import Failure, Guide, Job, Sampling, Weights
+from router.core.errors import SetupError
+from router.core.messages import Failure, Guide, Job, Sampling, Weights
 from router.plan import Slots
 from router.worker.engines import trtllm
 from router.worker.engines.trtllm.setup import Setup

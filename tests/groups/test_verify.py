@@ -5,8 +5,8 @@ import math
 
 import pytest
 
-from router.dispatch.judging import judge
-from router.messages import Delta, Logprob
+from router.core.messages import Delta, Logprob
+from router.verify.judging import judge
 from tests.groups.watching import states
 from tests.support.files import write_adapter
 from tests.support.gpus import gpu_environment, host, uuid

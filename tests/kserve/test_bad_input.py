@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from router.api.kserve.schemas import INPUTS
-from router.tensors import DTYPES
+from router.protocols.tensors import DTYPES
+from router.protocols.triton_schemas import INPUTS
 from tests.support.router import http
 from tests.support.triton import joined, open_stream, tensors
 

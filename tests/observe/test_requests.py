@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from router.config.schema import LatencyTargets
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.observe import record, request_log
 from router.observe.traces import Traces
 from tests.observe.conftest import KEY, long_requests, why

@@ -99,7 +99,7 @@ def test_names_on_other_servers():
 
     with serving(models, wait=False) as router:
         assert wait_for(health) == 503
-        assert [model.id for model in sdk(router).models.list()] == ["unreached"]
+        assert [model.id for model in sdk(router).models.list()] == ["unreached", "vision"]
         assert router.post("/v1/completions", {"model": "absent"}).status == 503
 
 

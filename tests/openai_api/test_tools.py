@@ -5,10 +5,10 @@ import json
 import openai
 import pytest
 
-from router.api.openai.conversation import render
-from router.api.openai.fields import ChatFields
-from router.api.openai.tool_calls import CallFinder, Style, style_of
-from router.model.chat import ChatTemplates
+from router.chat.conversation import render
+from router.chat.request import Chat
+from router.chat.templates import ChatTemplates
+from router.chat.tool_calls import CallFinder, Style, style_of
 from router.model.tokenizer import find_tokenizer
 from tests.openai_api.support import HELLO, SCHEMA, WEATHER
 
@@ -74,7 +74,7 @@ def test_tools_that_cannot_be_honoured_are_refused(client, asked, named):
 def test_references_still_resolve_inside_the_guide_for_required(tool_model):
     schema = {"properties": {"at": {"$ref": "#/$defs/Place"}}, "$defs": {"Place": SCHEMA}}
     tools = [WEATHER, {"type": "function", "function": {"name": "go", "parameters": schema}}]
-    fields = ChatFields(messages=HELLO, tools=tools, tool_choice="required")
+    fields = Chat(messages=HELLO, tools=tools, tool_choice="required")
     guide = json.loads(render(ChatTemplates(find_tokenizer(tool_model, False)), fields).tools.guide.source)
     for key in guide["items"]["anyOf"][1]["properties"]["arguments"]["properties"]["at"]["$ref"].split("/")[1:]:
         guide = guide[key]

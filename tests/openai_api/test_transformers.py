@@ -6,10 +6,10 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from router.api.openai.conversation import render
-from router.api.openai.fields import ChatFields
-from router.errors import RequestError
-from router.model.chat import ChatTemplates
+from router.chat.conversation import render
+from router.chat.request import Chat
+from router.chat.templates import ChatTemplates
+from router.core.errors import RequestError
 from router.model.tokenizer import TokenizerSource
 from tests.openai_api.support import HELLO, TOOL_TEMPLATE, WEATHER, sdk
 from tests.support.reference import reference_tokens
@@ -19,7 +19,7 @@ BEGUN = [*HELLO, {"role": "assistant", "content": "Well, ", "reasoning": "hm"}]
 
 
 def ours(folder, messages, **fields):
-    return render(ChatTemplates(TokenizerSource(str(folder))), ChatFields(messages=messages, **fields)).text
+    return render(ChatTemplates(TokenizerSource(str(folder))), Chat(messages=messages, **fields)).text
 
 
 def called(arguments):

@@ -3,10 +3,15 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
-from router.api.openai.servers_sizes import Ratio, Size
+from router.api.admit import admit
+from router.api.openai.passthrough_size import size_of
+from router.core.passthrough import CHAT, COMPLETIONS
+from router.core.request import Caller
+from router.dispatch.service import Target
 from tests.openai_servers.conftest import complete, sdk, servers, text_of
 from tests.support.openai_server import BASE, answer
 from tests.support.router import serving, wait_for
@@ -137,18 +142,22 @@ def test_two_routers_with_only_urls_balance_as_least_connections_would(router, m
     assert sum(running) == 40 and abs(running[0] - running[1]) <= 2  # each router may be one out
 
 
-def test_sizes_follow_the_text_and_learn_from_usage():
-    ratio = Ratio()
-    size = Size("/v1/completions", {"prompt": ["x" * 400] * 3, "n": 2, "max_tokens": 9}, ratio)
-    assert (size.prompt_tokens, size.sequences, size.max_tokens) == (100, 6, 9)
+def test_sizes_follow_the_text_and_learn_from_the_servers_counts():
+    target = Target(Mock())
+
+    def sized(route, **body):
+        return admit(target, Caller(), Mock(), None, size_of(route, body, 0))
+
+    request = sized(COMPLETIONS, prompt=["x" * 400] * 3, n=2, max_tokens=9)
+    assert (request.prompt_tokens, request.sequences, request.max_tokens) == (100, 6, 9)
     for _ in range(100):
-        ratio.learn(400, 200)
-    assert Size("/v1/completions", {"prompt": "x" * 400}, ratio).prompt_tokens == pytest.approx(200, abs=2)
+        sized(COMPLETIONS, prompt="x" * 400).on_count(200)
+    assert sized(COMPLETIONS, prompt="x" * 400).prompt_tokens == pytest.approx(200, abs=2)
     for _ in range(200):
-        ratio.learn(6, 31)
-    sizes = [Size("/v1/completions", {"prompt": "x" * count}, ratio).prompt_tokens for count in (6, 28_000)]
+        sized(COMPLETIONS, prompt="x" * 6).on_count(31)
+    sizes = [sized(COMPLETIONS, prompt="x" * count).prompt_tokens for count in (6, 28_000)]
     assert sizes == [pytest.approx(31, abs=2), pytest.approx(14_000, rel=0.02)]
     turn = picture("data:image/png;base64," + "A" * 10**6)
-    later = {"messages": [*turn["messages"], {"role": "assistant", "content": "A cat."}]}
-    first, second = (Size("/v1/chat/completions", body, Ratio()) for body in (turn, later))
-    assert first.prompt_tokens < 1000 and second.prefix.startswith(first.prefix)
+    first = sized(CHAT, **turn)
+    second = sized(CHAT, messages=[*turn["messages"], {"role": "assistant", "content": "A cat." * 99}])
+    assert first.prompt_tokens < 1000 and second.blocks[: len(first.blocks)] == first.blocks != []

@@ -1,15 +1,14 @@
 """Streams that go on from their token ids, and the counts that come with them."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
-from router.backends.openai.call import CHAT, COMPLETIONS
 from router.backends.openai.connection import Connection
 from router.backends.openai.counts import Counts
 from router.backends.openai.dialects import Offer
 from router.backends.openai.transcript import Transcript, is_resumable
+from router.core.passthrough import CHAT, COMPLETIONS, OpenAiCall
 from tests.openai_servers.conftest import counts_of, servers
 from tests.support.openai_server import BASE, MockServer, answer, encode, readable
 from tests.support.router import serving, sim
@@ -154,7 +153,7 @@ def test_which_requests_can_be_resumed(fields, resumable):
 def test_a_chat_may_pause_only_where_the_server_takes_its_ids(router, mocks, without, pausable):
     async def takes_ids():
         connection = Connection(mocks[0].url, None)
-        call = SimpleNamespace(route=CHAT, transcript=Transcript({}, 1, 0.25, True))
+        call = Transcript(OpenAiCall(CHAT, {"messages": [], "stream": True}, BASE, None))
         Counts(connection).ask(call, Offer("vllm", [BASE]))
         assert not call.takes_ids()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from router.config.schema import Config
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.supervisor.planning import make_plan
 from tests.support.gpus import GIB
 

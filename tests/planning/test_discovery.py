@@ -6,7 +6,7 @@ import sys
 import pynvml
 import pytest
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.supervisor import gpus as discovery
 from router.supervisor.gpus import find_gpus
 from tests.standins.nvml import pynvml as standin

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.supervisor import host_memory
 from tests.planning.models import plan, plan_models, refusal, write_checkpoint, write_engine
 from tests.support.gpus import GIB

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from router.model import kv_cache
 from router.model.shape import read_shape
+from router.sizing import kv_cache
 from tests.planning.models import plan, refusal, write_checkpoint, write_tokenizer, write_weights
 from tests.support.gpus import GIB
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from tests.planning.models import groups, plan, plan_models, refusal, write_checkpoint, write_engine
 from tests.support.gpus import GIB, uuid
 

@@ -3,7 +3,7 @@ import os
 import msgspec
 import pytest
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import Plan
 from tests.planning.models import groups, plan_models
 

@@ -1,7 +1,7 @@
 import pytest
 
 from router.config.repository import read_repository
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.supervisor.planning import make_plan
 from tests.planning.models import ADAPTER_BYTES, groups, write_engine, write_tokenizer
 

@@ -5,10 +5,10 @@ from itertools import product
 import pytest
 from msgspec.structs import replace
 
-from router.errors import SetupError
-from router.model.lora_pool import LoraPool
+from router.core.errors import SetupError
 from router.model.shape import TRTLLM_MODULES
 from router.plan import Slots
+from router.sizing.lora_pool import LoraPool
 from router.worker.engines.trtllm import sizes
 from tests.planning.models import plan, write_catalogue, write_checkpoint
 from tests.support.gpus import GIB

@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.cli.memory import collection_due
+from router.cli.gc_policy import collection_due
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,9 @@ import os
 import signal
 import urllib.request
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 
-from router.api.generation import Generator
-from router.errors import RequestError
-from router.messages import Limits, Sampling
 from router.model.tokenizer import load_tokenizer
 from tests.support.files import write_tiny_model
 from tests.support.gpus import gpu_environment, host
@@ -80,11 +76,3 @@ def test_where_answers_may_never_pause_none_is_sliced(long_model):
     model = sim(long_model, 1, engine_args={"step_s": 0.02}, kv_cache_tokens=400_000, max_seq_len=131_072)
     with serving({"tiny": model}, latency_targets={"pause_s": 0}) as router, open_chat(router):
         assert wait_for(lambda: router.workers[0]["kv_used_tokens"], "a report") == 131_072
-
-
-def test_a_request_must_fit_the_worker_with_the_shortest_context():
-    short, long = (Limits(max_batch_size=1, max_seq_len=n, max_prompt_tokens=n - 1, vocab_size=9) for n in (10, 99))
-    workers = {name: SimpleNamespace(limits=limits) for name, limits in (("a", short), ("b", long), ("c", None))}
-    pool = SimpleNamespace(workers=workers, hello=SimpleNamespace(limits=long, end_ids=[]), encoder=object())
-    with pytest.raises(RequestError, match="ask for 9 at most"):
-        Generator(pool, {}).check([1], Sampling(max_tokens=50))

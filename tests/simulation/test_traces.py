@@ -3,7 +3,7 @@ from itertools import islice
 
 import pytest
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.simulation.traces import read_trace
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.5000000,374,44\n2023-11-16 18:15:48,396,109\n"

@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from router.core.messages import Delta, Event, Failure, Hello, Job, Sampling, Step
 from router.link import Link
-from router.messages import Delta, Event, Failure, Hello, Job, Sampling, Step
 from router.model.shape import read_shape
 from router.model.tokenizer import find_tokenizer
 from router.plan import EngineSpec, Slots

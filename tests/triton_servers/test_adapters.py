@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 from tritonclient.grpc import service_pb2 as pb
 
 from router.backends.triton.lora import with_weights
-from router.errors import RequestError
-from router.tensors import raw_inputs, unpack
+from router.core.errors import RequestError
+from router.protocols.tensors import raw_inputs, unpack
 from tests.support.files import write_adapter
 from tests.support.router import serving, sim
 from tests.support.tritonserver import existing

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from router.backends.triton.model import Signature
+from router.protocols.triton_signature import Signature
 from tests.support.files import write_adapter
 from tests.support.router import http, serving, sim, wait_for
 from tests.support.tritonserver import existing

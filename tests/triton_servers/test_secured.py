@@ -6,7 +6,7 @@ import trustme
 from router.backends.triton.tls import credentials
 from router.config.load import parse_config
 from router.config.schema import ServerTls
-from router.errors import SetupError
+from router.core.errors import SetupError
 from tests.support.router import serving, wait_for
 from tests.support.tritonserver import existing, triton_servers
 

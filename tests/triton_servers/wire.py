@@ -8,7 +8,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from router.tensors import add_input, unpack
+from router.protocols.tensors import add_input, unpack
 from tests.support.triton import tensors
 
 FINAL, EMPTY_FINAL = "triton_final_response", "triton_enable_empty_final_response"

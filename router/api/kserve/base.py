@@ -1,4 +1,4 @@
-"""What the KServe API needs of a model, whether our own workers run it or Triton servers do."""
+"""What the KServe API needs of a model, whether its requests become Generates or pass through to Triton servers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from typing import Protocol
 from tritonclient.grpc import service_pb2 as pb
 
 from router.api.access import Client
+from router.api.admit import ADAPTER_FIELD
 from router.api.kserve.reply import Reply
+from router.core.errors import Code, RequestError, quote
+from router.core.request import Caller
 from router.dispatch.service import Target
-from router.errors import Code, RequestError, quote
-from router.request import Caller
 
 
 @dataclass(slots=True)
@@ -52,6 +53,20 @@ class KServeModel(Protocol):
 
     async def stop(self, inference: Inference, running: Running | None) -> Running | None:
         """Like `start`, for a request whose `stop` input is true. `running` is the request that has its id, if any."""
+
+
+def adapter_parameters(inference: Inference) -> dict[str, str]:
+    """The parameters that ask for an adapter. `generate` makes a parameter of every key that is not an input."""
+    found, target = {}, inference.target
+    for name, parameter in inference.request.parameters.items():
+        value = getattr(parameter, parameter.WhichOneof("parameter_choice") or "string_param")
+        if (
+            (ADAPTER_FIELD.search(name) and value != "" and value is not False)
+            or (name == "model" and value != target.adapter and str(value) in target.pool.catalogue)
+            or (name == "sampling_parameters" and '"lora_name"' in str(value))  # JSON, for Triton's vLLM backend
+        ):
+            found[name] = str(value)
+    return found
 
 
 def unknown_model(name: str, version: str = "") -> RequestError:

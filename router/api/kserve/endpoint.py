@@ -11,11 +11,13 @@ from tritonclient.grpc import service_pb2 as pb
 from router import __version__
 from router.api.access import Client, Gate
 from router.api.kserve.base import Inference, KServeModel, Running, unknown_model
+from router.api.kserve.generate import GenerateModel
+from router.api.kserve.passthrough import PassthroughModel
 from router.api.kserve.reply import WORKER, Reply
+from router.core.errors import Code, RequestError, invalid, quote
+from router.core.request import Caller
 from router.dispatch.pool import Pool
 from router.dispatch.service import Target
-from router.errors import Code, RequestError, invalid, quote
-from router.request import Caller
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,6 @@ SERVER_METADATA = pb.ServerMetadataResponse(
     extensions=["model_repository", "model_configuration", "binary_tensor_data", "parameters", "statistics"],
 )
 
-Kinds = Mapping[str, Callable[[Pool, Client], KServeModel]]  # by engine
-
 
 def not_offered(call: str) -> RequestError:
     message = f"{call} reads or changes one server's own state, so the router does not offer it; call the server itself"
@@ -34,25 +34,21 @@ def not_offered(call: str) -> RequestError:
 
 
 class Endpoint:
-    def __init__(self, gate: Gate, kinds: Kinds) -> None:
+    def __init__(self, gate: Gate) -> None:
         self.gate = gate
-        self._kinds = kinds
         self._by_id: dict[tuple[str, str], dict[Call, None]] = {}  # ids need not be unique; the latest is last
 
     def model(self, client: Client, name: str) -> tuple[KServeModel, Target]:
         if (target := client.find(name, "triton")) is None:
             # Servers that have never answered may be the ones that have it.
-            unheard = (p for p in client.service.pools.values() if p.plan.engine == "triton" and not p.ready)
+            unheard = (p for p in client.service.pools.values() if not p.encoder and not p.ready)
             raise next((pool.unavailable() for pool in unheard), unknown_model(name))
-        if (kind := self._kinds.get(target.pool.plan.engine)) is None:
-            raise invalid(f"model {quote(name)} is on OpenAI servers, so call it through /v1/ and not Triton's API")
-        return kind(target.pool, client), target
+        return _model(target.pool, client), target
 
     async def ready(self, client: Client, name: str, version: str) -> bool:
         if client.service.closed or (target := client.find(name, "triton")) is None:
             return False
-        kind = self._kinds.get(target.pool.plan.engine)
-        return await kind(target.pool, client).ready(name, version) if kind else target.pool.ready
+        return await _model(target.pool, client).ready(name, version)
 
     async def statistics(self, client: Client, name: str, version: str) -> pb.ModelStatisticsResponse:
         if name and client.find(name, "triton") is None:
@@ -70,7 +66,7 @@ class Endpoint:
         """Every outcome goes to the reply. The caller closes the Call when the reply ends or the client leaves."""
         call = Call(origin)
         try:
-            client = self.gate.admit(origin.headers)
+            client = self.gate.client(origin.headers)
             model, target = self.model(client, request.model_name)
             if _asks_to_stop(request):
                 inference = Inference(request, target, client, Caller(tenant=client.tenant), reply)
@@ -121,8 +117,11 @@ class Endpoint:
         return max(calls, key=lambda call: (call.origin is origin, call.origin.peer == origin.peer), default=None)
 
     def _models(self, client: Client) -> list[KServeModel]:
-        pools = [pool for pool in client.service.pools.values() if client.may_use(pool.name)]
-        return [kind(pool, client) for pool in pools if (kind := self._kinds.get(pool.plan.engine))]
+        return [_model(pool, client) for pool in client.service.pools.values() if client.may_use(pool.name)]
+
+
+def _model(pool: Pool, client: Client) -> KServeModel:
+    return PassthroughModel(pool, client) if pool.plan.engine == "triton" else GenerateModel(pool, client)
 
 
 @dataclass(eq=False, slots=True)

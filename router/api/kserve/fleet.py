@@ -6,18 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from google.protobuf.message import Message
 from tritonclient.grpc import service_pb2 as pb
 
 from router.api.kserve.sequences import Sequences
-from router.backends.triton.backend import TritonBackend
-from router.backends.triton.body import ServerError
-from router.backends.triton.model import Signature
+from router.core.errors import Code, RequestError
 from router.dispatch.pool import Pool
-from router.errors import Code, RequestError
+from router.protocols.triton import ServerError, TritonServer
+from router.protocols.triton_signature import Signature
 
 _TIMEOUT_S = 5.0
 _FRESH_S = 5.0
@@ -42,24 +41,22 @@ class Fleet:
             _memory[pool] = defaultdict(_Known), Sequences()
         self._known, self.sequences = _memory[pool]
 
-    def servers(self, model: str = "") -> list[TritonBackend]:
-        """Those that are up, the ready ones first."""
-        able, backends = self._pool.offering(model), self._pool.backends().items()
-        return [one for name, one in backends if isinstance(one, TritonBackend) and (name in able or not model)]
+    def servers(self, model: str = "") -> list[TritonServer]:
+        return cast(list[TritonServer], self._pool.backends(model))
 
     async def ask(self, method: str, model: str, version: str) -> Any:
         """The first answer."""
         refusal = None
         for server in self.servers(model):
             try:
-                return await server.channel.ask(method, _TIMEOUT_S, name=model, version=version)
+                return await server.ask(method, _TIMEOUT_S, name=model, version=version)
             except ServerError as error:
                 refusal = refusal if error.code in _UNANSWERED else error
         raise refusal or self._pool.unavailable()
 
     async def ask_all(self, method: str, model: str, version: str) -> list[Any]:
         """Every answer; an error only if there is none."""
-        asks = (one.channel.ask(method, _TIMEOUT_S, name=model, version=version) for one in self.servers(model))
+        asks = (one.ask(method, _TIMEOUT_S, name=model, version=version) for one in self.servers(model))
         results = await asyncio.gather(*asks, return_exceptions=True)
         if answers := [result for result in results if isinstance(result, Message)]:
             return answers
@@ -82,7 +79,7 @@ class Fleet:
         async with known.lock:
             if known.signature and time.monotonic() - known.asked_s > _FRESH_S:
                 known.asked_s = time.monotonic()
-                self._pool.spawn(refresh())
+                self._pool.tasks.spawn(refresh())
             return known.signature or await read()
 
     async def statistics(self, model: str, version: str) -> list[pb.ModelStatistics]:
@@ -95,7 +92,7 @@ class Fleet:
         """A version is ready if it is on any server that is."""
         merged: dict[tuple[str, str], Any] = {}
         for worker in self._pool.workers.values():
-            for entry in worker.backend.health.index if isinstance(worker.backend, TritonBackend) else ():
+            for entry in cast(TritonServer, worker.backend).index if worker.backend else ():
                 if entry.state == "READY" and worker.state != "ready":
                     state = {"state": "UNAVAILABLE", "reason": "no server that has it is ready"}
                     entry = pb.RepositoryIndexResponse.ModelIndex(name=entry.name, version=entry.version, **state)

@@ -15,11 +15,11 @@ from router.api.access import Client
 from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, not_offered
 from router.api.kserve.order import Line
 from router.api.kserve.reply import FINAL, Reply
-from router.api.outlet import Outlet, Template
+from router.api.outbox import Outbox, Template
 from router.api.web import after_copying
-from router.backends.triton.body import STATUS_HEADER, ServerError
-from router.errors import RequestError, invalid
-from router.tensors import pack_text
+from router.core.errors import RequestError, invalid
+from router.protocols.tensors import pack_text
+from router.protocols.triton import STATUS_HEADER, ServerError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -45,7 +45,7 @@ class GrpcApi:
             request = _parse(getattr(pb, method.input_type.name), await after_copying(message))
             if method.name == "ModelInfer":
                 return await self._infer(request, context)
-            response = await self._describe(method.name, request, lambda: self._endpoint.gate.admit(_headers(context)))
+            response = await self._describe(method.name, request, lambda: self._endpoint.gate.client(_headers(context)))
             return bytes(response.SerializeToString())
         except RequestError as error:
             self._endpoint.gate.refused(error)
@@ -75,10 +75,10 @@ class GrpcApi:
         raise not_offered(method)
 
     async def _infer(self, request: pb.ModelInferRequest, context: Context) -> bytes:
-        reply = _UnaryReply(Outlet())
+        reply = _UnaryReply(Outbox())
         call = self._endpoint.call(request, reply, _origin(context))
         try:
-            return await reply.outlet.next() or b""
+            return await reply.outbox.next() or b""
         finally:
             call.close()
 
@@ -86,8 +86,8 @@ class GrpcApi:
         stream = _Stream(self._endpoint, context)
         reader = asyncio.create_task(stream.read())
         try:
-            self._endpoint.gate.admit(stream.origin.headers)
-            while (message := await stream.outlet.next()) is not None:
+            self._endpoint.gate.client(stream.origin.headers)
+            while (message := await stream.outbox.next()) is not None:
                 await context.write(message)
         except RequestError as error:
             self._endpoint.gate.refused(error)
@@ -100,7 +100,7 @@ class GrpcApi:
 
 class _Stream:
     def __init__(self, endpoint: Endpoint, context: Context) -> None:
-        self.outlet = Outlet()
+        self.outbox = Outbox()
         self.line = Line()
         self.origin = _origin(context)
         self.calls: dict[Reply, Call] = {}
@@ -118,22 +118,22 @@ class _Stream:
                 del message  # or an idle stream would keep its last request in memory
                 await self._room_to_start()
                 await self.line.room()
-                await self.outlet.room()
+                await self.outbox.room()
         except RequestError as error:
-            self.outlet.close(error)
+            self.outbox.close(error)
         self._reading = False
         self._close_if_done()
 
     def end(self, reply: "_StreamReply", error: RequestError | None) -> None:
         response = error.response if isinstance(error, ServerError) else None  # as a server's own stream had it
         if error and self._errors_end_it and response is None:
-            self.outlet.close(error)
+            self.outbox.close(error)
         elif error:
             if response is None:
                 response = pb.ModelInferResponse(
                     model_name=reply.model, id=reply.id, parameters={FINAL: {"bool_param": True}}
                 )
-            self.outlet.put(
+            self.outbox.put(
                 pb.ModelStreamInferResponse(error_message=error.message, infer_response=response).SerializeToString()
             )
         reply.ended = True
@@ -166,7 +166,7 @@ class _Stream:
 
     def _close_if_done(self) -> None:
         if not self._reading and not self.calls:
-            self.outlet.close()
+            self.outbox.close()
 
 
 class _UnaryReply(Reply):
@@ -182,7 +182,7 @@ class _StreamReply(Reply):
     route, single = "ModelStreamInfer", False
 
     def __init__(self, stream: _Stream, request: pb.ModelInferRequest) -> None:
-        super().__init__(stream.outlet)
+        super().__init__(stream.outbox)
         self.model, self.id = request.model_name, request.id
         self.line = stream.line
         self.ended = False

@@ -10,12 +10,13 @@ from router.api.kserve import json_forms
 from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, not_offered
 from router.api.kserve.json_forms import BinaryChoice, write_generate, write_message
 from router.api.kserve.reply import WORKER, Reply
-from router.api.outlet import Outlet, Template
+from router.api.outbox import Outbox, Template
 from router.api.web import (
     EVENT_STREAM_HEADERS,
     MOST_BODY_BYTES,
     MOST_JSON_BYTES,
     EventResponse,
+    check_method,
     error_response,
     event,
     event_template,
@@ -23,9 +24,9 @@ from router.api.web import (
     parse_json,
     read_body,
     stream,
-    to_json,
 )
-from router.errors import Code, RequestError, invalid, quote
+from router.core.errors import Code, RequestError, invalid, quote
+from router.core.json import to_json
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _MODEL_PATH = re.compile(
@@ -55,7 +56,7 @@ class HttpApi:
         endpoint, path = self._endpoint, request.path.rstrip("/")
         if path in ("/v2/health/live", "/v2/health/ready"):
             return web.Response(status=200 if path.endswith("live") or endpoint.gate.service.ready else 503)
-        client = endpoint.gate.admit(request.headers)
+        client = endpoint.gate.client(request.headers)
         if _SERVER_STATE.fullmatch(path):
             raise not_offered(quote(path))
         if path == "/v2":
@@ -70,9 +71,7 @@ class HttpApi:
             raise RequestError(Code.NOT_FOUND, "Not Found")
         name, version, action = match["name"], match["version"] or "", match["action"]
         infers = action in ("generate_stream", "generate", "infer")
-        if request.method not in (("POST",) if infers else ("GET", "HEAD")):
-            client.refused(error := invalid("Method Not Allowed"))
-            return json_response({"error": error.message}, 405, {"Allow": "POST" if infers else "GET"})
+        check_method(request, "POST" if infers else "GET")
         if infers:
             return await self._infer(
                 request, client, pb.ModelInferRequest(model_name=name, model_version=version), action
@@ -114,11 +113,11 @@ class _HttpReply(Reply):
     single = True
 
     def __init__(self) -> None:
-        super().__init__(Outlet())
+        super().__init__(Outbox())
         self._headers = {"Content-Type": "application/json"}
 
     async def respond(self, http: web.Request, call: Call) -> web.StreamResponse:
-        return web.Response(body=await self.outlet.next(), headers=self._all_headers(call))
+        return web.Response(body=await self.outbox.next(), headers=self._all_headers(call))
 
     def _name_worker(self, response: pb.ModelInferResponse) -> None:
         self._headers[WORKER_HEADER] = response.parameters[WORKER].string_param
@@ -163,10 +162,9 @@ class _EventsReply(_HttpReply):
         return event_template(event(body | {name: ""}))
 
     async def respond(self, http: web.Request, call: Call) -> web.StreamResponse:
-        def response() -> web.StreamResponse:
-            return EventResponse(headers=self._all_headers(call) | EVENT_STREAM_HEADERS)
-
-        return await stream(http, self.outlet, response, lambda error: event({"error": error.message}))
+        first = await self.outbox.next()
+        response = EventResponse(headers=self._all_headers(call) | EVENT_STREAM_HEADERS)
+        return await stream(http, response, first, self.outbox, lambda error: event({"error": error.message}))
 
 
 async def _split_body(http: web.Request) -> tuple[bytes, memoryview]:

@@ -1,15 +1,16 @@
-"""Reads the tensors of a request to our own workers: their names, types and shapes, and then Triton's defaults."""
+"""Reads the tensors of a request that becomes a Generate: their names, types and shapes, and then Triton's defaults."""
 
 import math
 from typing import Any
 
 from tritonclient.grpc import service_pb2 as pb
 
-from router.api.generation import MOST_SEQUENCES, MOST_WORD_LENGTH, MOST_WORDS, Generator
-from router.api.kserve.schemas import IDS, INPUTS, LLMAPI, ONE, OUTPUTS, TEXT, Input
-from router.errors import invalid, quote
-from router.messages import Guide, Sampling
-from router.tensors import Array, raw_inputs, unpack
+from router.api.generation import MOST_WORD_LENGTH, MOST_WORDS, Generator
+from router.core.errors import invalid, quote
+from router.core.messages import Guide, Sampling
+from router.core.request import MOST_SEQUENCES
+from router.protocols.tensors import Array, raw_inputs, unpack
+from router.protocols.triton_schemas import IDS, INPUTS, LLMAPI, ONE, OUTPUTS, TEXT, Input
 
 Row = dict[str, Any]  # by field: a plain value, or an array
 

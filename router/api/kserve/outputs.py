@@ -1,4 +1,4 @@
-"""Our own workers' answers, as the responses of Triton's TensorRT-LLM models."""
+"""Deltas, as the responses of Triton's TensorRT-LLM models."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +7,11 @@ from tritonclient.grpc import service_pb2 as pb
 
 from router.api.kserve.inputs import Row
 from router.api.kserve.reply import Reply, mark
-from router.api.kserve.schemas import IDS, VERSION
-from router.api.outlet import Template
-from router.errors import RequestError
-from router.messages import Delta
-from router.tensors import pack
+from router.api.outbox import Template
+from router.core.errors import RequestError
+from router.core.messages import Delta
+from router.protocols.tensors import pack
+from router.protocols.triton_schemas import IDS, VERSION
 
 _EXTRAS = (
     *("logprobs", "return_num_input_tokens", "return_num_output_tokens"),

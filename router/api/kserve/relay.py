@@ -8,10 +8,10 @@ from tritonclient.grpc import service_pb2 as pb
 
 from router.api.kserve.reply import FINAL, WORKER, Reply, mark
 from router.api.kserve.sequences import Step
-from router.backends.triton.body import Forward, ServerError
-from router.dispatch.flight import Flight
-from router.errors import Code, RequestError
-from router.request import Request
+from router.core.errors import Code, RequestError
+from router.core.request import Request
+from router.dispatch.live import LiveRequest
+from router.protocols.triton import ServerError
 
 _STOP_S = 1.0
 
@@ -26,7 +26,7 @@ class Relay:
         self.upstream_id = f"{random.getrandbits(62)}-{request.id}" if request.id else ""
         self.renamed: dict[str, str] = {}  # what else the server knows by another name -> the client's
         self.step: Step | None = None
-        self.flight: Flight | None = None
+        self.live: LiveRequest | None = None
         self._place = reply.line.join() if reply.line else None
         self._held: list[bytes] = []
         self._over = False
@@ -46,13 +46,13 @@ class Relay:
         try:
             data = self._reply.encode_streamed(item)
         except RequestError as error:  # HTTP cannot go on after an error
-            if self.flight:
-                self.flight.fail(error)
+            if self.live:
+                self.live.fail(error)
             return
         if self._place:
             self._held.append(data)
         else:
-            self._reply.outlet.put(data)
+            self._reply.outbox.put(data)
 
     def end(self, error: RequestError | None) -> None:
         if not self._close():
@@ -65,7 +65,7 @@ class Relay:
 
         def answer() -> None:
             for data in self._held:
-                self._reply.outlet.put(data)
+                self._reply.outbox.put(data)
             self._held = []
             self._reply.end(error)
 
@@ -75,8 +75,8 @@ class Relay:
             answer()
 
     def cancel(self) -> None:
-        if self.flight:
-            self.flight.cancel()
+        if self.live:
+            self.live.cancel()
         if self._close():
             self.leave_line()
 
@@ -84,8 +84,8 @@ class Relay:
         """How a stopped request ends, and a stop is answered, where no server does it."""
         if self._over:
             return
-        if self.flight:
-            self.flight.cancel()
+        if self.live:
+            self.live.cancel()
         response = pb.ModelInferResponse(model_name=self._client_model, model_version=self._version)
         self.output(pb.ModelStreamInferResponse(infer_response=mark(response, "", final=True)), "")
         self.end(None)
@@ -96,7 +96,7 @@ class Relay:
         self._over = True
         if self.step:
             self.step.end()
-        self.flight = self.step = None
+        self.live = self.step = None
         return True
 
     def _restore(self, response: pb.ModelInferResponse) -> pb.ModelInferResponse:
@@ -118,7 +118,7 @@ class Relay:
 class Stop:
     """An attempt that needs no lease: a stop must not wait for room on the server that it would make room on."""
 
-    id = 0
+    id, progress = 0, None
 
     def __init__(self, request: Request, relay: Relay, victim: Relay, worker: str) -> None:
         self.request = request
@@ -131,6 +131,9 @@ class Stop:
     def count_prompt(self, tokens: int) -> None:
         pass
 
+    def move_on(self) -> bool:
+        return False
+
     def finish(self, error: RequestError | None = None) -> None:
         response = error.response if isinstance(error, ServerError) else None
         if error is None or error.code is Code.CANCELLED or (response is not None and FINAL in response.parameters):
@@ -141,11 +144,6 @@ class Stop:
     def lost(self, reason: str, suspect: bool = True) -> None:
         self._victim.end_empty()
         self._relay.end_empty()
-
-
-def body_of(flight: Flight) -> Forward:
-    assert isinstance(flight.request.body, Forward)
-    return flight.request.body
 
 
 def set_sequence_id(message: Any, value: int | str) -> None:

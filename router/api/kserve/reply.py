@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from tritonclient.grpc import service_pb2 as pb
 
 from router.api.kserve.order import Line
-from router.api.outlet import Outlet, Template
-from router.backends.triton.body import FINAL as FINAL
-from router.errors import Code, RequestError
+from router.api.outbox import Outbox, Template
+from router.core.errors import Code, RequestError
+from router.protocols.triton import FINAL as FINAL
 
 WORKER = "router_worker"
 
@@ -17,8 +17,8 @@ class Reply(ABC):
     single: bool  # it takes exactly one response
     line: Line | None = None  # of its stream
 
-    def __init__(self, outlet: Outlet) -> None:
-        self.outlet = outlet
+    def __init__(self, outbox: Outbox) -> None:
+        self.outbox = outbox
 
     @abstractmethod
     def encode(self, response: pb.ModelInferResponse) -> bytes:
@@ -35,7 +35,7 @@ class Reply(ABC):
         raise NotImplementedError
 
     def end(self, error: RequestError | None) -> None:
-        self.outlet.close(error)
+        self.outbox.close(error)
 
 
 def mark(response: pb.ModelInferResponse, worker: str, final: bool) -> pb.ModelInferResponse:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from tritonclient.grpc import service_pb2 as pb
 
 from router.config.schema import Queue
-from router.dispatch.flight import Flight
-from router.errors import Code, RequestError, invalid
+from router.core.errors import Code, RequestError, invalid
+from router.dispatch.live import LiveRequest
 
 _MOST = 100_000
 _MOST_ID_LENGTH = 1024
@@ -72,7 +72,7 @@ class Step:
         )
         self.idle_s = 0.0
         self._size_bytes = request.ByteSize()
-        self._flight: Flight | None = None
+        self._live: LiveRequest | None = None
         self._locked = False
         self._timer: asyncio.TimerHandle | None = None
 
@@ -92,8 +92,8 @@ class Step:
             sequences.waiting_bytes -= self._size_bytes
         return self._sequence.worker
 
-    def submitted(self, flight: Flight, decoupled: bool) -> None:
-        self._flight = flight
+    def submitted(self, live: LiveRequest, decoupled: bool) -> None:
+        self._live = live
         if decoupled:  # it may say nothing until it has more of the sequence
             self._pass_on_in_time()
 
@@ -102,8 +102,8 @@ class Step:
             self._timer.cancel()
         if self._locked:
             self._locked = False
-            if self._flight and self._flight.workers:
-                self._sequence.worker = self._flight.workers[-1]
+            if self._live and self._live.workers:
+                self._sequence.worker = self._live.workers[-1]
             self._sequence.lock.release()
 
     def end(self) -> None:
@@ -111,12 +111,12 @@ class Step:
         sequence = self._sequence
         sequence.steps -= 1
         sequence.expires_s = time.monotonic() + max(_LEAST_IDLE_S, 2 * self.idle_s)
-        error = self._flight.error if self._flight else True
+        error = self._live.error if self._live else True
         if not sequence.steps and ((self._ends and not error) or sequence.worker is None):
             del self._sequences.table[self._key]
 
     def _pass_on_in_time(self) -> None:
-        if self._flight and self._flight.leased_s and time.monotonic() - self._flight.leased_s >= _ARRIVAL_S:
+        if self._live and self._live.leased_s and time.monotonic() - self._live.leased_s >= _ARRIVAL_S:
             return self.arrived()
         self._timer = asyncio.get_running_loop().call_later(_ARRIVAL_S / 4, self._pass_on_in_time)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from router.api.web import STATUSES, event
-from router.errors import RequestError
+from router.core.errors import RequestError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 

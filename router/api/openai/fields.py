@@ -1,12 +1,15 @@
-"""The fields of a request to our own workers. Each takes effect, is harmless, or is refused by name."""
+"""The fields of a request that becomes a Generate. Each takes effect, is harmless, or is refused by name."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from router.api.generation import MOST_SEQUENCES, MOST_WORDS
-from router.errors import invalid, quote
+from router.api.generation import MOST_WORDS
+from router.chat.request import Chat
+from router.core.errors import invalid, quote
+from router.core.json import convert
+from router.core.request import MOST_SEQUENCES
 
 MOST_MESSAGES = 16_384
 
@@ -111,9 +114,12 @@ class ChatFields(Fields, kw_only=True):
     add_special_tokens: bool = False  # the template writes them
     kv_transfer_params: GivenIds | None = None  # vLLM's way to give a chat's prompt as token ids
 
+    def chat(self) -> Chat:
+        given = {name: getattr(self, name) for name in Chat.__struct_fields__ if name != "guided"}
+        return Chat(**given, guided=bool(self.response_format and self.response_format.type != "text"))
+
 
 F = TypeVar("F", bound=Fields)
-T = TypeVar("T")
 
 
 def read_fields(body: dict[str, Any], kind: type[F]) -> F:
@@ -130,10 +136,3 @@ def read_fields(body: dict[str, Any], kind: type[F]) -> F:
     if fields.stream_options.include_obfuscation:
         raise invalid("'stream_options.include_obfuscation' cannot be honoured by this server; leave it out")
     return fields
-
-
-def convert(value: object, kind: type[T], what: str) -> T:
-    try:
-        return msgspec.convert(value, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise invalid(f"{what} is not valid: {str(error)[:300]}") from error

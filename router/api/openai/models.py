@@ -5,9 +5,9 @@ from typing import Any
 
 from router.api.access import Client
 from router.config.schema import TRITON_NAMES
+from router.core.errors import Code, RequestError, invalid, quote
 from router.dispatch.pool import Pool
 from router.dispatch.service import Target
-from router.errors import Code, RequestError, invalid, quote
 
 _STARTED_UNIX_S = int(time.time())
 
@@ -26,15 +26,14 @@ def list_models(client: Client) -> dict[str, dict[str, Any]]:
 
 def find_model(client: Client, name: object) -> Target:
     if name is None or name == "":
-        if len(pools := _usable_pools(client)) != 1:
+        pools = _usable_pools(client)
+        if len([pool for pool in pools if pool.plan.engine != "triton"] or pools) != 1:
             raise invalid("'model' is missing; GET /v1/models lists the names")
-        return Target(pools[0], None)
+        return Target(pools[0])
     if not isinstance(name, str):
         raise invalid(f"'model' must be a string, not {quote(name)}")
     if (target := client.find(name, "openai")) is None:
         raise unknown_model(client, name)
-    if target.pool.plan.engine == "triton":
-        raise invalid(f"{quote(name)} runs on Triton servers, which are reached in Triton's protocol: use /v2/ or gRPC")
     return target
 
 
@@ -46,16 +45,17 @@ def unknown_model(client: Client, name: str) -> RequestError:
 
 
 def _usable_pools(client: Client) -> list[Pool]:
-    return [
-        pool for pool in client.service.pools.values() if pool.plan.engine != "triton" and client.may_use(pool.name)
-    ]
+    """Triton servers come last, since their models need not be language models."""
+    pools = [pool for pool in client.service.pools.values() if client.may_use(pool.name)]
+    return sorted(pools, key=lambda pool: pool.plan.engine == "triton")
 
 
 def _model_names(client: Client, pool: Pool) -> list[str]:
     aliases = [name for name, owner in client.service.names.items() if owner is pool and name not in TRITON_NAMES]
-    return [*sorted({name for worker in pool.workers.values() for name in worker.models}), pool.name, *aliases]
+    theirs = {name for worker in pool.workers.values() for name in worker.models if pool.plan.engine == "openai"}
+    return [*sorted(theirs), pool.name, *aliases]
 
 
 def _card(name: str, pool: Pool, parent: str | None) -> dict[str, Any]:
     card = {"id": name, "object": "model", "created": _STARTED_UNIX_S, "owned_by": "trtllm-router", "parent": parent}
-    return card | {"max_model_len": pool.max_seq_len}
+    return card | {"max_model_len": min(filter(None, (w.max_seq_len for w in pool.workers.values())), default=None)}

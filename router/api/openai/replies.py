@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from router.api.openai.fields import Fields
-from router.api.openai.tool_calls import Reader
-from router.api.outlet import Outlet, Template
-from router.api.web import event, event_template, to_json
-from router.errors import RequestError
-from router.messages import Delta
+from router.api.outbox import Outbox, Template
+from router.api.web import event, event_template
+from router.chat.tool_calls import Reader
+from router.core.errors import RequestError
+from router.core.json import to_json
+from router.core.messages import Delta
 
 _DONE = b"data: [DONE]\n\n"
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -35,7 +36,7 @@ class Reply:
     piece_object: ClassVar[str]
 
     def __init__(self, fields: Fields, model: str, prompt_tokens: int, choices: list[Choice]) -> None:
-        self.outlet = Outlet()
+        self.outbox = Outbox()
         self.worker = ""  # the first to answer
         self._choices = choices
         self._head = {
@@ -70,7 +71,7 @@ class Reply:
         return to_json(self._body(choices) | {"usage": self._usage()})
 
     def end(self, error: RequestError | None) -> None:
-        self.outlet.close(error)
+        self.outbox.close(error)
 
     def _content(self, choice: Choice, delta: Delta, streamed: bool) -> Json:
         raise NotImplementedError

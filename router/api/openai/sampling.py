@@ -2,9 +2,9 @@
 
 from router.api.generation import Generator
 from router.api.openai.fields import ChatFields, CompletionFields, ResponseFormat
-from router.api.web import to_json
-from router.errors import invalid
-from router.messages import Guide, Sampling
+from router.core.errors import invalid
+from router.core.json import to_json
+from router.core.messages import Guide, Sampling
 
 _COMPLETION_MAX_TOKENS = 16
 _AS_THEY_ARE = (

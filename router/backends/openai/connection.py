@@ -4,34 +4,20 @@ import asyncio
 import ssl
 import time
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import msgspec
 from yarl import URL
 
-from router.backends.openai.call import Headers, Lost
 from router.backends.openai.wire import Wire
+from router.backends.server import Lost
 
 _CONNECT_S = 5.0
 _IDLE_S = 4.0  # uvicorn and llama.cpp close an idle connection after 5 s
-_NOT_PASSED_ON = {
-    *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"),
-    *("te", "trailer", "transfer-encoding", "upgrade"),
-    *("host", "expect", "accept-encoding", "content-length", "x-request-id"),  # we set our own
-}
 
 
 class Unreachable(Lost):
     pass
-
-
-def end_to_end(headers: Iterable[tuple[str, str]], *also_dropped: str) -> Headers:
-    pairs = [(name.lower(), value) for name, value in headers]
-    dropped = _NOT_PASSED_ON.union(also_dropped)
-    for name, value in pairs:
-        if name == "connection":
-            dropped.update(value.lower().replace(" ", "").split(","))
-    return [pair for pair in pairs if pair[0] not in dropped and not pair[0].startswith("x-router-")]
 
 
 class Connection:
@@ -53,10 +39,10 @@ class Connection:
         while self._idle:
             self._idle.popitem()[0].close()
 
-    async def send(self, path: str, body: object = None, headers: Headers | None = None) -> Wire:
+    async def send(self, path: str, body: object = None, headers: Sequence[tuple[str, str]] = ()) -> Wire:
         """A POST if it has a body. Raises Lost if no answer begins. The caller releases or closes the wire."""
         method, data = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
-        passed = "".join([f"{name}: {value}\r\n" for name, value in headers or () if name not in self._replaced])
+        passed = "".join([f"{name}: {value}\r\n" for name, value in headers if name not in self._replaced])
         head = f"{method} {self._root}{path} HTTP/1.1\r\n{self._own_headers}{passed}content-length: {len(data)}\r\n\r\n"
         request = head.encode(errors="surrogateescape") + data
         for again in (False, True):  # the server may have closed an idle connection just as we used it
@@ -69,7 +55,7 @@ class Connection:
                 raise
         raise Lost("it gave no answer")
 
-    async def fetch(self, path: str, body: object = None, headers: Headers | None = None) -> tuple[int, bytes]:
+    async def fetch(self, path: str, body: object = None, headers: Sequence[tuple[str, str]] = ()) -> tuple[int, bytes]:
         wire = await self.send(path, body, headers)
         try:
             return wire.status, await wire.read()

@@ -6,9 +6,12 @@ from typing import Any
 
 import msgspec
 
-from router.backends.openai.call import CHAT, COMPLETIONS, Call, Lost
 from router.backends.openai.connection import Connection
 from router.backends.openai.dialects import Offer
+from router.backends.openai.transcript import Transcript
+from router.backends.server import Lost
+from router.core.passthrough import CHAT, COMPLETIONS
+from router.model.token_ratio import TokenRatio
 
 _GIVE_IDS = ("vllm", "trtllm-router")
 _GIVE_USAGE = (*_GIVE_IDS, "sglang", "trtllm-serve")  # llama.cpp gives `timings` unasked
@@ -21,6 +24,7 @@ class Counts:
 
     def __init__(self, connection: Connection) -> None:
         self.gives_ids = True
+        self.answers = TokenRatio()
         self._connection = connection
         self._chat_takes_ids = False
         self._trial: asyncio.Task[None] | None = None
@@ -31,15 +35,15 @@ class Counts:
             self._trial.cancel()
         self.gives_ids, self._chat_takes_ids, self._trial = True, False, None
 
-    def ask(self, call: Call, offer: Offer) -> dict[str, Any]:
+    def ask(self, transcript: Transcript, offer: Offer) -> dict[str, Any]:
         """The fields to add to a request."""
-        transcript = call.transcript
+        call, transcript.tokens_per_character = transcript.call, self.answers.value
         if transcript.resumable and self.gives_ids and offer.kind in _GIVE_IDS:
             if call.route == CHAT and not self._trial:
                 self._trial = asyncio.create_task(self._try_chat(next(iter(offer.models), "")))
-            call.takes_ids = lambda: call.route == COMPLETIONS or self._chat_takes_ids
+            transcript.takes_ids = lambda: call.route == COMPLETIONS or self._chat_takes_ids
             return {"return_token_ids": True}
-        call.takes_ids = lambda: False
+        transcript.takes_ids = lambda: False
         options = call.fields.get("stream_options") or {}
         streamed = call.fields.get("stream") and call.route in (COMPLETIONS, CHAT)
         if streamed and offer.kind in _GIVE_USAGE and isinstance(options, dict) and not transcript.wants_usage:

@@ -8,14 +8,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from router.adapters.adapter import Adapter
-from router.backends.base import ServerLimits
-from router.backends.openai.call import CHAT, COMPLETIONS, Call, Lost, Unable
 from router.backends.openai.connection import Connection
 from router.backends.openai.limits import LlamaProps, read_page
 from router.backends.openai.loader import PREFIX, loaded_name
-from router.errors import Code, invalid, quote
-from router.request import Caller
+from router.backends.server import Lost, Unable
+from router.core.adapter import Adapter
+from router.core.errors import Code, invalid, quote
+from router.core.messages import ServerLimits
+from router.core.passthrough import CHAT, COMPLETIONS, OpenAiCall
+from router.core.request import Caller
 
 EMBEDDINGS = "/v1/embeddings"
 
@@ -131,7 +132,7 @@ def _decode(path: str, status: int, body: bytes, kind: Any) -> Any:
         raise Lost(f"its answer to {path} cannot be read: {error}") from error
 
 
-def translate(call: Call, adapter: Adapter | None, caller: Caller, offer: Offer) -> dict[str, Any]:
+def translate(call: OpenAiCall, adapter: Adapter | None, caller: Caller, offer: Offer) -> dict[str, Any]:
     """The JSON for this server. Raises where the server would give the base model's answer for an adapter's."""
     kind = offer.kind
     if call.exact and call.model not in offer.models:
@@ -161,6 +162,8 @@ def _applies_adapters(offer: Offer, route: str) -> bool:
 
 def _from_catalogue(adapter: Adapter, kind: str | None) -> dict[str, Any]:
     assert adapter.weights
+    if not adapter.is_peft:
+        raise _unable(adapter, "it is in Triton's format, which OpenAI servers cannot load; use PEFT's")
     if kind == "vllm":
         return {"model": loaded_name(adapter.weights)}
     if kind == "trtllm-serve":
@@ -169,7 +172,7 @@ def _from_catalogue(adapter: Adapter, kind: str | None) -> dict[str, Any]:
     raise _unable(adapter, "the router can give its own adapters to vLLM and trtllm-serve only")
 
 
-def _from_server(call: Call, adapter: Adapter, offer: Offer) -> dict[str, Any]:
+def _from_server(call: OpenAiCall, adapter: Adapter, offer: Offer) -> dict[str, Any]:
     if (name := offer.adapters.get(adapter.name)) is None:
         raise Unable(Code.NOT_FOUND, f"the server does not have the adapter {quote(adapter.name)}")
     call.check_adapter(name)
@@ -182,7 +185,7 @@ def _from_server(call: Call, adapter: Adapter, offer: Offer) -> dict[str, Any]:
     raise _unable(adapter, "it is not known how this kind of server chooses one; set `server` in the config")
 
 
-def _scales(call: Call, wanted: object, offer: Offer) -> list[dict[str, float]]:
+def _scales(call: OpenAiCall, wanted: object, offer: Offer) -> list[dict[str, float]]:
     """llama.cpp applies all its adapters unless told otherwise, and ignores a number that it does not have."""
     try:
         scales = {entry.id: entry.scale for entry in msgspec.convert(wanted, list[_Scale])}

@@ -8,10 +8,11 @@ import msgspec
 from msgspec import Struct
 
 from router.backends.base import Attempt
-from router.backends.openai.call import RESPONSES, Call, Lost, ServerError
 from router.backends.openai.resume import Continuation
-from router.backends.openai.transcript import Usage
-from router.errors import Code, RequestError
+from router.backends.openai.transcript import Transcript, Usage
+from router.backends.server import Lost
+from router.core.errors import Code, RequestError
+from router.core.passthrough import RESPONSES
 
 DONE = b"data: [DONE]\n\n"
 
@@ -23,6 +24,10 @@ _SERVER_ERRORS = (500, 504, "internal", None)
 _IDS = re.compile(rb'token_ids": ?\[[^\]]*\]')  # a quote inside a JSON string is escaped, so this cannot match text
 _MOST_HELD_EVENTS = 64
 _A_TOKEN = "call"  # stands for a piece of a tool call, in the count of characters
+
+
+class ServerError(RequestError):
+    """A 500 or its like, which the request itself may have provoked."""
 
 
 class _Delta(Struct, gc=False):
@@ -100,11 +105,13 @@ class Relay:
         *("done", "flowing", "hides_ids", "rename"),
     )
 
-    def __init__(self, attempt: Attempt, call: Call, fields: dict[str, Any], rest: Continuation | None = None) -> None:
+    def __init__(
+        self, attempt: Attempt, transcript: Transcript, fields: dict[str, Any], rest: Continuation | None
+    ) -> None:
         """`fields` are those that the server gets."""
         self._attempt = attempt
-        self._call = call
-        self._transcript = call.transcript
+        self._call = call = transcript.call
+        self._transcript = transcript
         self._continuation = rest
         self.hides_ids = fields.get("return_token_ids") != call.fields.get("return_token_ids")
         self._hides_usage = fields.get("stream_options") != call.fields.get("stream_options")
@@ -137,8 +144,10 @@ class Relay:
                     alive = True
                     if (urgent := self._note(event, payload)) is None:
                         continue
-                else:
-                    urgent = self.flowing and len(held) == ready
+                elif not (urgent := self.flowing and len(held) == ready) and event[:1] == b":":
+                    transcript.pinged = True
+                    self._call.reader.put(event + b"\n\n")  # a keep-alive ping must not wait with the held events
+                    continue
                 held.append(event)
                 if urgent or len(held) - ready > _MOST_HELD_EVENTS:
                     ready, transcript.sent_ids = len(held), len(transcript.ids)
@@ -152,7 +161,7 @@ class Relay:
     def end(self, clean: bool) -> None:
         """The body is over, with no [DONE]. Raises unless the answer is whole."""
         transcript = self._transcript
-        if transcript.finishes < transcript.sequences or not (clean or transcript.usage or not transcript.wants_usage):
+        if transcript.finishes < self._call.answers or not (clean or transcript.usage or not transcript.wants_usage):
             raise Lost("its stream ended before the answer did")
         if not clean and self._call.route != RESPONSES:
             self._attempt.output(DONE, 0)

@@ -5,13 +5,13 @@ import hashlib
 import os
 from collections import defaultdict
 
-from router.adapters.adapter import Adapter
 from router.adapters.served_model import check_fit, find_linears
-from router.backends.openai.call import Lost, Unable
 from router.backends.openai.connection import Connection
-from router.errors import Code, RequestError, quote
-from router.messages import Weights
-from router.model.linears import Linears
+from router.backends.server import Lost, Unable
+from router.core.adapter import Adapter
+from router.core.errors import Code, RequestError, quote
+from router.core.messages import Weights
+from router.sizing.linears import Linears
 
 PREFIX = "trtllm-router-"
 
@@ -25,7 +25,7 @@ class Loader:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._loaded: set[str] = set()
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._stores: set[str] = set()  # other routers may use the server too, and theirs are not ours to unload
         self._source = ""
         self._linears: Linears | None = None  # read on first use
@@ -37,7 +37,7 @@ class Loader:
     async def load(self, adapter: Adapter) -> None:
         assert adapter.weights
         name, folder = loaded_name(adapter.weights), adapter.weights.folder
-        async with self._turns[name]:
+        async with self._locks[name]:
             if name in self._loaded:
                 return
             await self._check_fit(adapter.name, folder)
@@ -78,7 +78,7 @@ class Loader:
             return
         gone = await asyncio.to_thread(lambda: [name for name in ours if not os.path.exists(ours[name])])
         for name in gone:
-            async with self._turns[name]:
+            async with self._locks[name]:
                 self.forget(name)
                 await self._connection.fetch("/v1/unload_lora_adapter", {"lora_name": name})
-            del self._turns[name]
+            del self._locks[name]

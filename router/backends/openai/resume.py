@@ -4,9 +4,11 @@ from typing import Any
 
 import msgspec
 
-from router.backends.openai.call import CHAT, Call, Lost
 from router.backends.openai.connection import Connection
-from router.errors import Code, RequestError
+from router.backends.openai.transcript import Transcript
+from router.backends.server import Lost
+from router.core.errors import Code, RequestError
+from router.core.passthrough import CHAT
 from router.model.detokenizer import StopStrings
 
 Json = dict[str, Any]
@@ -23,9 +25,9 @@ class CannotContinue(RequestError):
 class Continuation:
     """The rest of an answer. The router applies its stop strings, since one may have begun before the cut."""
 
-    def __init__(self, call: Call, fields: Json) -> None:
-        self._call = call
-        self._transcript = transcript = call.transcript
+    def __init__(self, transcript: Transcript, fields: Json) -> None:
+        self._call = call = transcript.call
+        self._transcript = transcript
         self._fields = fields
         self._chat = call.route == CHAT
         first = msgspec.json.decode(transcript.first_event)

@@ -9,7 +9,8 @@ from typing import Any
 
 import httptools
 
-from router.backends.openai.call import Headers, Lost
+from router.backends.server import Lost
+from router.core.passthrough import Headers
 
 Feed = Callable[[bytes], bool]  # takes some of a body, and returns whether to stop reading
 

@@ -1,22 +1,27 @@
 """The gRPC connection to one server."""
 
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
-from router.backends.triton.body import Metadata, ServerError
 from router.backends.triton.tls import credentials
 from router.config.schema import Model
-from router.errors import Code
+from router.core.errors import Code
+from router.protocols.triton import ServerError
 
 MOST_MESSAGE_BYTES = 2**31 - 1
 
 RESTRICTED = re.compile(r"This protocol is restricted, expecting header '(triton-grpc-protocol-[\w.-]+)'", re.ASCII)
 
+Headers = Sequence[tuple[str, str | bytes]]
+
+# Those that are left out describe a body, and gRPC sets its own.
+_NAME = re.compile(r"(?!content-|grpc-|proxy-|user-agent$|inference-header-content-length$)[0-9a-z_.-]+")
+_VALUE = re.compile(r"[ -~]*")
 _SERVICE = "/inference.GRPCInferenceService/"
 # No keepalive pings: by default Triton closes a connection that sends them.
 _OPTIONS = {
@@ -40,7 +45,7 @@ class Channel:
         self._target = f"dns:///{address.removeprefix('https://')}"
         self._credentials = credentials(settings.server_tls) if address.startswith("https://") else None
         self._api_key = settings.api_key
-        self._key: Metadata = [("authorization", f"Bearer {self._api_key}")] if self._api_key else []
+        self._key = {"authorization": f"Bearer {self._api_key}"} if self._api_key else {}
         self._unlocking: dict[str, str] = {}  # the headers that the server's restricted calls have asked for
         self._open()
 
@@ -59,7 +64,7 @@ class Channel:
         call: Any = self._channel.unary_unary(_SERVICE + method)
         sent = dict(self._unlocking)
         try:
-            reply = await call(request, timeout=timeout_s, metadata=[*self._key, *sent.items()])
+            reply = await call(request, timeout=timeout_s, metadata=[*(self._key | sent).items()])
             return getattr(pb, f"{method}Response").FromString(reply)
         except (grpc.aio.AioRpcError, DecodeError) as error:
             refusal = _translated(error)
@@ -72,11 +77,15 @@ class Channel:
         return await self.ask(method, timeout_s, **fields)
 
     async def infer(
-        self, message: bytes, metadata: Metadata, unary: bool, timeout_s: float | None = None
+        self, message: bytes, headers: Headers, own: dict[str, str], unary: bool, timeout_s: float | None = None
     ) -> AsyncGenerator[pb.ModelStreamInferResponse, None]:
-        """Each request has a call of its own, so it can be cancelled or held back alone, and its end is plain."""
-        if self._key:
-            metadata = [entry for entry in metadata if entry[0] not in ("authorization", "x-api-key")] + self._key
+        """Each request has a call of its own, so it can be cancelled or held back alone, and its end is plain.
+
+        `headers` are the client's, and give way to the router's `own`.
+        """
+        own = own | self._key
+        dropped = (*own, "x-api-key") if self._key else own
+        metadata = [*(entry for entry in headers if entry[0] not in dropped and _can_carry(*entry)), *own.items()]
         call = (self._unary if unary else self._stream)(message, metadata=metadata, timeout=timeout_s)
         del message
         try:
@@ -100,6 +109,11 @@ class Channel:
         self._unary: Any = self._channel.unary_unary(_SERVICE + "ModelInfer")
         # On the wire, this is a stream whose client sends one message and closes its half.
         self._stream: Any = self._channel.unary_stream(_SERVICE + "ModelStreamInfer")
+
+
+def _can_carry(name: str, value: str | bytes) -> bool:
+    readable = isinstance(value, str) and not name.endswith("-bin") and _VALUE.fullmatch(value)
+    return bool(_NAME.fullmatch(name) and (readable or isinstance(value, bytes)))
 
 
 def _translated(error: grpc.aio.AioRpcError | DecodeError) -> ServerError:

@@ -7,21 +7,20 @@ load. So liveness and the repository index admit a server, and after a model fai
 import asyncio
 import re
 import time
-from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import partial
 
 from tritonclient.grpc import service_pb2 as pb
 
-from router.backends.base import Watcher
-from router.backends.triton.body import ServerError, error_in
+from router.backends.base import Attempt, Watcher
+from router.backends.server import Exchange, Lost, ServerHealth
 from router.backends.triton.channel import RESTRICTED, Channel
-from router.backends.triton.model import Signature
+from router.backends.watchdog import CHECK_S, Phase
 from router.config.schema import TRITON_NAMES, Model
-from router.errors import Code
-from router.tasks import Tasks
+from router.core.errors import Code
+from router.protocols.triton import ServerError, error_in
+from router.protocols.triton_signature import Signature
 
-CHECK_S = 0.25
 _INDEX_S = 2.0
 # The whole text, since other errors quote what a client sent.
 DEAD_STUB = re.compile(
@@ -30,36 +29,19 @@ DEAD_STUB = re.compile(
 )
 
 
-class Health:
+class Health(ServerHealth):
     def __init__(
-        self,
-        channel: Channel,
-        watcher: Watcher,
-        settings: Model,
-        name: str,
-        busy: Callable[[], bool],
-        abandon: Callable[[str, str | None], None],
+        self, channel: Channel, watcher: Watcher, settings: Model, name: str, running: dict[Attempt, Exchange]
     ) -> None:
-        """`abandon` gives up the calls to one model, or to all, for a reason."""
+        super().__init__(watcher, settings, running)
         self.is_router = False
         self.index: list[pb.RepositoryIndexResponse.ModelIndex] = []
-        self._channel, self._watcher, self._settings = channel, watcher, settings
+        self._channel = channel
         self._likely_models = dict.fromkeys((name, *settings.aliases, *TRITON_NAMES))
-        self._busy, self._abandon = busy, abandon
         self._timeout_s = min(2.0, settings.stall_s / 2)
-        self._state = "down"  # or "up" or "paused", as the watcher was last told
-        self._good_s = self._heard_s = time.monotonic()
         self._indexed_s = 0.0
         self._broken: set[str] = set()  # models
-        self._tasks = Tasks()
-
-    async def watch(self) -> None:
-        try:
-            while True:
-                await self._check()
-                await asyncio.sleep(CHECK_S if self._state != "up" else 2 * CHECK_S)
-        finally:
-            self._tasks.cancel()
+        self._reconnected = False  # since it last answered
 
     async def fault(self) -> ServerError | None:
         """Asked after an error that could be the request's or the server's. Takes the server out if it is at fault."""
@@ -67,7 +49,7 @@ class Health:
             await self._ask_if_open()
         except ServerError as error:
             if error.code is not Code.DEADLINE_EXCEEDED:
-                self._pause(error.message)
+                self.pause(error.message)
                 return error
         return None
 
@@ -76,45 +58,56 @@ class Health:
             return not (await self._channel.ask("ModelReady", self._timeout_s, name=model, version=version)).ready
         return False
 
-    def model_failed(self, model: str, reason: str, certain: bool) -> None:
+    def model_failed(self, model: str, reason: str) -> None:
         """Out of service until that model answers again."""
-        self._pause(reason)
-        if certain:
-            self._down(reason, suspects=True)
-        if model not in self._broken:
-            self._broken.add(model)
-            self._tasks.spawn(self._wait_for_recovery(model, reason))
+        self.pause(reason)
+        self._broken.add(model)
+        self._start(self._wait_for_recovery, model, reason)
 
-    async def _check(self) -> None:
-        asked_s = time.monotonic()
-        try:
-            if self._state != "up":
-                self.is_router = (await self._channel.ask("ServerMetadata", self._timeout_s)).name == "trtllm-router"
-            await self._ask_if_open()
-            if self._state != "up" or asked_s - self._indexed_s > _INDEX_S:
-                await self._read_index()
-        except ServerError as error:
-            return await self._failed(error, asked_s)
-        self._good_s = self._heard_s = time.monotonic()
-        if self._state != "up" and not self._broken:
-            self._state = "up"
-            self._watcher.up()
+    def down(self, reason: str, suspects: bool = True) -> None:
+        super().down(reason, suspects)
+        self._abandon(reason)  # a stop has no lease, so the watcher does not know of it
 
-    async def _failed(self, error: ServerError, asked_s: float) -> None:
-        stall_s = self._settings.stall_s
-        if error.code is not Code.DEADLINE_EXCEEDED:
-            # A server that is shutting down or draining still finishes what it has.
-            self._heard_s = time.monotonic()
-            self._pause(error.message)
-            if not self._busy() and asked_s - self._good_s > stall_s:
-                self._down(error.message)
-        elif await self._takes_inference():
-            self._good_s = self._heard_s = time.monotonic()
-        else:
-            self._pause("it does not answer")
-            if time.monotonic() - self._heard_s > stall_s and self._state != "down":
-                self._down(f"it did not answer for {stall_s:g} s")
-                await self._channel.reopen()
+    def _stall_limit_s(self, phases: list[Phase]) -> float | None:
+        return None if self.is_router else super()._stall_limit_s(phases)  # a router watches its own workers
+
+    def _on_quiet(self) -> None:
+        self._start(self._takes_inference)
+
+    def _on_stalled(self, reason: str) -> None:
+        self.model_failed(next(one.model for one in self._running.values() if one.phase is Phase.DECODE), reason)
+        self.down(reason)
+
+    def _abandon(self, reason: str, model: str | None = None) -> None:
+        for exchange in list(self._running.values()):
+            if model in (None, exchange.model):
+                exchange.cancel(Lost(reason, suspect=False))
+
+    async def _keep_probing(self) -> None:
+        while True:
+            try:
+                await self._probe()
+            except ServerError as error:
+                if error.code is not Code.DEADLINE_EXCEEDED:
+                    self.heard()
+                    self.pause(error.message)
+                elif not await self._takes_inference():
+                    self.pause("it does not answer")
+                    if self.state == "down" and not (self._reconnected or self._broken):
+                        self._reconnected = True
+                        await self._channel.reopen()
+            await asyncio.sleep(2 * CHECK_S if self.state == "up" else CHECK_S)
+
+    async def _probe(self) -> None:
+        if self.state != "up":
+            self.is_router = (await self._channel.ask("ServerMetadata", self._timeout_s)).name == "trtllm-router"
+        await self._ask_if_open()
+        self.heard()
+        self._reconnected = False
+        if self.state != "up" or time.monotonic() - self._indexed_s > _INDEX_S:
+            await self._read_index()
+        if not self._broken:
+            self.up()
 
     async def _ask_if_open(self) -> None:
         method, field = ("ServerReady", "ready") if self.is_router else ("ServerLive", "live")
@@ -126,7 +119,9 @@ class Health:
         try:
             await self._channel.ask("ModelInfer", self._timeout_s)
         except ServerError as error:
-            return error.code not in (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE)
+            if error.code in (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE):
+                return False
+        self.heard()
         return True
 
     async def _read_index(self) -> None:
@@ -157,18 +152,20 @@ class Health:
     async def _wait_for_recovery(self, model: str, reason: str) -> None:
         while error := await self._try_model(model):
             if self._settings.command:
-                return self._down(reason, suspects=True)
+                return self.down(reason)
             if DEAD_STUB.fullmatch(error.message):
                 self._abandon(reason, model)  # Triton never ends the streams that the process had
             await asyncio.sleep(4 * CHECK_S)
-        self._broken.remove(model)
+        self._broken.discard(model)
 
     async def _try_model(self, model: str) -> ServerError | None:
         """An ordinary error shows life as well as an answer does."""
         try:
             config = (await self._channel.ask("ModelConfig", self._timeout_s, name=model)).config
             request = Signature(config).smallest_request(model).SerializeToString()
-            async with aclosing(self._channel.infer(request, [], False, self._settings.prefill_stall_s)) as messages:
+            async with aclosing(
+                self._channel.infer(request, [], {}, False, self._settings.prefill_stall_s)
+            ) as messages:
                 async for message in messages:
                     if message.error_message:
                         raise error_in(message)
@@ -179,15 +176,3 @@ class Health:
             if unanswered or DEAD_STUB.fullmatch(error.message):
                 return error
         return None
-
-    def _pause(self, reason: str) -> None:
-        if self._state == "up":
-            self._state = "paused"
-        if self._state == "paused" or not self._settings.command:  # one that we started may be loading
-            self._watcher.pause(reason)
-
-    def _down(self, reason: str, suspects: bool = False) -> None:
-        if self._state != "down":
-            self._state = "down"
-            self._watcher.down(reason, suspects)
-            self._abandon(reason, None)

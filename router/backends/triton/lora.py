@@ -11,11 +11,11 @@ import numpy as np
 from google.protobuf.wrappers_pb2 import UInt64Value
 from tritonclient.grpc import service_pb2 as pb
 
-from router.adapters.adapter import Adapter
 from router.adapters.catalogue import Catalogue
 from router.backends.triton.channel import MOST_MESSAGE_BYTES
-from router.errors import invalid
-from router.tensors import DTYPES, Array, add_input
+from router.core.adapter import Adapter
+from router.core.errors import invalid
+from router.protocols.tensors import DTYPES, Array, add_input
 
 _REMEMBERED = 4096
 _KEEP_S = 10.0

@@ -6,7 +6,7 @@ from pathlib import Path
 import grpc
 
 from router.config.schema import ServerTls
-from router.errors import SetupError
+from router.core.errors import SetupError
 
 
 def credentials(tls: ServerTls | None) -> grpc.ChannelCredentials:

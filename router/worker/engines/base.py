@@ -6,11 +6,11 @@ loop's thread and may block. Where every rank of a group runs the worker, only r
 that the user can mend, and TryWithout for one that it knows how to avoid.
 """
 
-from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from router.messages import Failure, Job, Limits, Report, Warm
-from router.model.linears import Linears
+from router.core.messages import Failure, Job, Limits, Report, Warm
+from router.model.answer import Tokens
+from router.sizing.linears import Linears
 
 Fault = Literal["adapters in decoding", "cancelled prefill"]
 
@@ -21,19 +21,6 @@ class TryWithout(Exception):
     def __init__(self, feature: str, how: str) -> None:
         super().__init__(f"starting again without {feature}; {how}")
         self.switched_off = {feature: how}
-
-
-@dataclass(slots=True)
-class Tokens:
-    """What is new in one job."""
-
-    id: int
-    ids: list[int]  # an end token, when one was made, comes last
-    finished: bool = False  # the engine has let go of the job
-    logprobs: list[float] | None = None  # one for each of `ids`, from the model's own distribution
-    alternatives: list[dict[int, float]] | None = None  # likewise: the likeliest tokens, best first
-    cached_tokens: int | None = None  # with a job's first tokens: how many of those it was given needed no prefill
-    beams: "list[Tokens] | None" = None  # beam search gives one finished Tokens: the best beam, holding the others
 
 
 class Engine(Protocol):

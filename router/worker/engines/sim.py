@@ -8,16 +8,17 @@ from dataclasses import dataclass
 
 import msgspec
 
-from router.errors import SetupError
-from router.messages import Failure, Job, Limits, Report, Warm
-from router.model.linears import Linears
+from router.core.errors import SetupError
+from router.core.messages import Failure, Job, Limits, Report, Warm
+from router.model.answer import Tokens
 from router.model.tokenizer import Tokenizer
 from router.plan import EngineSpec
 from router.scheduling.prefixes import hash_blocks
 from router.scheduling.residency import Residency
 from router.simulation.batcher import Batcher, Work
 from router.simulation.timing import Timing
-from router.worker.engines.base import Fault, Tokens
+from router.sizing.linears import Linears
+from router.worker.engines.base import Fault
 from router.worker.engines.sim_group import SimGroup
 
 KV_CACHE_TOKENS = 400_000  # what an 8B model leaves of an H100

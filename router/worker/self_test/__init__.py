@@ -4,10 +4,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from router.errors import SetupError
-from router.messages import SelfTest, Weights
-from router.model.linears import PARTS
+from router.core.errors import SetupError
+from router.core.messages import SelfTest, Weights
 from router.plan import EngineSpec
+from router.sizing.linears import PARTS
 from router.worker.engines.base import Engine, Fault, TryWithout
 from router.worker.self_test import cache
 from router.worker.self_test.adapters import AdapterCheck, Verdict

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from enum import Enum
 
-from router.messages import Weights
+from router.core.messages import Weights
 from router.worker.self_test.runner import Runner
 
 _PROMPTS, _PROMPT_TOKENS = 12, 3

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from router.messages import PROBE_IDS, Weights
-from router.model.linears import PARTS, Linears, part_of, place
+from router.core.messages import PROBE_IDS, Weights
 from router.plan import EngineSpec
+from router.sizing.linears import PARTS, Linears, part_of, place
 
 _RANK = 8
 _MOST_VALUES = 32 << 20  # in one probe, which keeps the test short on the largest models

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from router.messages import Failure, Job, Sampling, Weights
+from router.core.messages import Failure, Job, Sampling, Weights
 from router.worker.engines.base import Engine
 
 _SILENCE_S = 120.0  # long enough for a first use to compile its kernels

@@ -5,8 +5,8 @@ import warnings
 import torch
 import transformers
 
-from router.errors import SetupError
-from router.messages import Limits
+from router.core.errors import SetupError
+from router.core.messages import Limits
 from router.model.tokenizer import Tokenizer
 from router.plan import EngineSpec
 from router.worker.engines.torch.engine import TorchEngine

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from router.messages import Failure, Job, Limits, Report, Warm
-from router.model.linears import Linears
-from router.worker.engines.base import Fault, Tokens
+from router.core.messages import Failure, Job, Limits, Report, Warm
+from router.model.answer import Tokens
+from router.sizing.linears import Linears
+from router.worker.engines.base import Fault
 from router.worker.engines.torch.attention import Cells, Piece
 from router.worker.engines.torch.group import Group
 from router.worker.engines.torch.model import Model

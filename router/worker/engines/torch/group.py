@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import EngineSpec
 from router.worker.engines.torch.attention import Piece
 from router.worker.engines.torch.model import Model

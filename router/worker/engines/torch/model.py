@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.plan import EngineSpec
 from router.worker.engines.torch.attention import Batch, Cache, Piece, window_of
 from router.worker.engines.torch.lora import Lora

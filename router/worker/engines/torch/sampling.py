@@ -5,8 +5,8 @@ import random
 import torch
 from torch import Tensor
 
-from router.messages import Failure, Job, Sampling
-from router.worker.engines.base import Tokens
+from router.core.messages import Failure, Job, Sampling
+from router.model.answer import Tokens
 
 _HUGE = 1e150  # a product of two such numbers is still finite
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
-from router.messages import Limits, Warm, Weights
+from router.core.messages import Limits, Warm, Weights
 from router.scheduling.residency import Residency
 from router.worker.engines.torch.lora import Lora, Updates
 

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.model.tokenizer import Tokenizer
 from router.plan import EngineSpec
 from router.worker.engines.trtllm import library

@@ -6,7 +6,7 @@ it banned. A beam search or a guide cannot be taken up again in that way, and ge
 
 from typing import Any
 
-from router.messages import Job
+from router.core.messages import Job
 
 
 class BadWords:

@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from router.messages import Failure, Job, Limits, Report, Warm
-from router.model.linears import Linears, read_linears
-from router.worker.engines.base import Fault, Tokens
+from router.core.messages import Failure, Job, Limits, Report, Warm
+from router.model.answer import Tokens
+from router.sizing.linears import Linears, read_linears
+from router.worker.engines.base import Fault
 from router.worker.engines.trtllm import params
 from router.worker.engines.trtllm.bad_words import BadWords, as_text
 from router.worker.engines.trtllm.gate import Gate

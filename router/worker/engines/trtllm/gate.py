@@ -5,7 +5,7 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from router.messages import Job, Limits
+from router.core.messages import Job, Limits
 from router.scheduling.residency import Residency
 
 

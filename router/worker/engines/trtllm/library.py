@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import Any
 
-from router.errors import SetupError
+from router.core.errors import SetupError
 from router.worker.engines.trtllm.params import sampling_params, trial_job
 from router.worker.engines.trtllm.setup import Setup
 from router.worker.engines.trtllm.watchdog import watching_ranks

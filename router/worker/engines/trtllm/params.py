@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from router.messages import Guide, Job, Sampling
-from router.worker.engines.base import Tokens
+from router.core.messages import Guide, Job, Sampling
+from router.model.answer import Tokens
 from router.worker.engines.trtllm.setup import Sampler, Setup
 
 TRIAL_ID = -1

@@ -4,11 +4,12 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from router.errors import SetupError
-from router.messages import Limits
-from router.model import lora_pool, releases
+from router.core.errors import SetupError
+from router.core.messages import Limits
+from router.model import releases
 from router.model.shape import read_json
 from router.plan import EngineSpec
+from router.sizing import lora_pool
 from router.worker.engines.base import TryWithout
 from router.worker.engines.trtllm import sizes
 

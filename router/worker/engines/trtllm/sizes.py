@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from router.errors import SetupError
-from router.model import kv_cache, lora_pool
+from router.core.errors import SetupError
 from router.plan import EngineSpec, Slots
+from router.sizing import kv_cache, lora_pool
 
 
 def memory_args(spec: EngineSpec, cuda_graphs: bool) -> dict[str, Any]:

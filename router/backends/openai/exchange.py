@@ -1,0 +1,171 @@
+"""One attempt on one OpenAI server: its answer, and what each kind of error leads to."""
+
+import asyncio
+from typing import NamedTuple
+
+from router.backends.base import Attempt
+from router.backends.openai.connection import Connection, Unreachable
+from router.backends.openai.counts import IDS_REFUSED, Counts
+from router.backends.openai.dialects import translate
+from router.backends.openai.events import Relay, ServerError, usage_of
+from router.backends.openai.health import Health
+from router.backends.openai.loader import Loader
+from router.backends.openai.resume import CannotContinue, Continuation
+from router.backends.openai.transcript import Transcript
+from router.backends.openai.wire import Wire
+from router.backends.server import Exchange, Lost
+from router.backends.watchdog import Phase
+from router.core.errors import Code, RequestError
+from router.core.passthrough import Head, end_to_end
+
+_HEALTH_S = 2.0
+_CODES = {  # for the counts and the log; the client gets the server's own answer
+    401: Code.UNAUTHENTICATED,
+    403: Code.PERMISSION_DENIED,
+    404: Code.NOT_FOUND,
+    429: Code.RESOURCE_EXHAUSTED,
+}
+
+
+class Server(NamedTuple):
+    connection: Connection
+    health: Health
+    loader: Loader
+    counts: Counts
+
+
+class OpenAiExchange(Exchange):
+    def __init__(self, attempt: Attempt, running: dict[Attempt, Exchange], server: Server) -> None:
+        super().__init__(attempt, running)
+        self.phase = Phase.PREFILL if attempt.request.watched else Phase.UNSEEN
+        self._server = server
+        self._wire: Wire | None = None
+
+    async def run(self) -> None:
+        await self.relay(self.attempt, self.attempt.progress)
+
+    async def relay(self, attempt: Attempt, transcript: Transcript) -> None:
+        """Sends the transcript's call, and gives `attempt` the answer."""
+        server = self._server
+        try:
+            await self._ask(attempt, transcript)
+        except Lost as lost:
+            server.health.failed(str(lost), isinstance(lost, Unreachable))
+            if lost.suspect:
+                server.counts.forget()
+            raise
+        except ServerError as error:
+            await self._blame(transcript, error)
+            raise
+        finally:
+            self._hang_up()
+
+    def cancel(self, lost: Lost | None = None) -> None:
+        self._hang_up()
+        super().cancel(lost)
+
+    def _hang_up(self) -> None:
+        """This is what stops the server's work."""
+        if self._wire:
+            self._wire.close()
+            self._wire = None
+
+    async def _ask(self, attempt: Attempt, transcript: Transcript) -> None:
+        (connection, health, loader, counts), call, request = self._server, transcript.call, attempt.request
+        adapter, offer = request.adapter, health.offer
+        given = translate(call, adapter, request.caller, offer)
+        headers = [*call.headers, ("x-request-id", request.caller.request_id)]
+        to_load = adapter if adapter and adapter.weights and offer.kind == "vllm" else None
+        del transcript.ids[transcript.sent_ids :]
+        for again in (False, True):
+            call.ending = None
+            if to_load:
+                await loader.load(to_load)
+            fields = given | counts.ask(transcript, offer)
+            if rest := Continuation(transcript, fields) if transcript.begun else None:
+                fields = await rest.request(connection)
+            self._hang_up()
+            wire = self._wire = await connection.send(call.route + call.query, fields, headers)
+            if wire.status == 404 and to_load and not again:
+                loader.forget(fields["model"])  # it has restarted, and lost the adapter
+                continue
+            try:
+                return await self._answer(attempt, transcript, wire, Relay(attempt, transcript, fields, rest))
+            except RequestError:
+                if again or not (call.ending or b"").startswith(IDS_REFUSED):
+                    raise
+                counts.gives_ids = False
+
+    async def _answer(self, attempt: Attempt, transcript: Transcript, wire: Wire, relay: Relay) -> None:
+        (connection, health, _, counts), call, status = self._server, transcript.call, wire.status
+        health.answered(status)
+        if status in (502, 503) or (status == 429 and attempt.move_on()):
+            raise Lost(f"it answered {status}", suspect=status != 429)
+        streamed = status == 200 and wire.header("content-type").lower().startswith("text/event-stream")
+        if transcript.begun and not streamed:
+            refusal = CannotContinue(f"the next server answered {status}")
+            raise ServerError(refusal.code, refusal.message) if status in (500, 504) else refusal
+        if not (transcript.begun or transcript.pinged):
+            call.head = Head(status, end_to_end(wire.headers, "x-request-id"), streamed)
+        if streamed:
+            await self._stream(transcript, wire, relay)
+        else:
+            body = await wire.read()
+            call.ending = relay.rename(body) if relay.rename else body
+            if transcript.pinged:  # the client already has a stream's status and headers
+                call.ending = b"data: %b\n\n" % call.ending.replace(b"\n", b" ")
+        # After a stop string that the router found, the server is still at work.
+        wire.close() if relay.stopped else connection.release(wire)
+        self._wire = None
+        if not streamed:
+            if status >= 300:
+                code = _CODES.get(status, Code.INVALID_ARGUMENT if status < 500 else Code.INTERNAL)
+                raise (ServerError if status in (500, 504) else RequestError)(code, f"the server answered {status}")
+            if b'"finish_reason":"abort"' in body:
+                call.ending = None
+                raise Lost("it aborted the request")
+            health.progressed = True
+            transcript.usage = usage_of(body)
+        if usage := transcript.usage:
+            if usage.prompt_tokens:
+                attempt.count_prompt(usage.prompt_tokens)
+            if usage.completion_tokens:
+                counts.answers.learn(transcript.characters, usage.completion_tokens)
+                attempt.output(None, usage.completion_tokens - transcript.tokens)
+        elif relay.hides_ids and transcript.events and not transcript.ids:
+            counts.gives_ids = False
+
+    async def _stream(self, transcript: Transcript, wire: Wire, relay: Relay) -> None:
+        health, reader = self._server.health, transcript.call.reader
+
+        def feed(data: bytes) -> bool:
+            if relay.feed(data) and relay.flowing:
+                health.progressed = True
+                self.phase = Phase.DECODE
+            return relay.done or reader.full
+
+        while await wire.stream(feed) and not relay.done:
+            self.phase = Phase.UNSEEN
+            wire.hold(True)
+            await reader.room()
+            wire.hold(False)
+            self.phase = Phase.DECODE
+        if not relay.done:
+            relay.end(clean=wire.ended)
+
+    async def _blame(self, transcript: Transcript, error: ServerError) -> None:
+        """A status cannot tell a dying server from a request that provokes errors, so other servers have a say."""
+        if not transcript.can_resume():
+            return
+        try:
+            status, _ = await asyncio.wait_for(self._server.connection.fetch("/health"), _HEALTH_S)
+        except Lost:
+            status = 503
+        except asyncio.TimeoutError:
+            status = 200
+        if status < 500 and (transcript.failed_once or not self.attempt.move_on()):
+            return
+        self._server.health.failed(error.message, status >= 500)
+        transcript.failed_once |= status < 500
+        transcript.call.ending = None
+        raise Lost(error.message, suspect=status >= 500)

@@ -1,0 +1,1 @@
+"""Chat templates and tool calls, apart from any API."""

@@ -1,0 +1,1 @@
+"""The types that every part shares. They import nothing else of ours."""

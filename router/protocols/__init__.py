@@ -1,0 +1,1 @@
+"""What an API and a backend that speak the same protocol both need of it."""
