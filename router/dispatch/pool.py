@@ -166,13 +166,14 @@ class Pool:
     # What requests and workers tell of themselves
 
     def enqueue(self, live: LiveRequest) -> None:
-        self._waiting.add(live)
-        self._waiting_bytes += live.request.size_bytes
         ticket = live.ticket
         if self.encoder is None and self.scheduler.too_large(ticket):
             # Clearing a server for it would be in vain: the server refuses it, or runs it in parts by itself.
             ticket.prompt_tokens, ticket.sequences, ticket.blocks = 0, 1, ()
-        self.scheduler.submit(ticket)
+        if self.scheduler.start_or_submit(ticket, time.monotonic()):
+            return self._lease(ticket)
+        self._waiting.add(live)
+        self._waiting_bytes += live.request.size_bytes
         self._schedule()
         if live.worker is None:
             live.wait()
@@ -267,15 +268,18 @@ class Pool:
         for ticket in moves.resumed:
             ticket.owner.resume()
         for ticket in moves.started:
-            assert ticket.worker
             self._stop_waiting(ticket.owner)
-            ticket.owner.lease(self.workers[ticket.worker])
-            if ticket.adapter and self.scheduler.lifetimes.running_out:
-                self.on_change()
+            self._lease(ticket)
         if moves.cut_short:
             self._schedule_soon()
         elif self._tick is None and self.scheduler.pending:
             self._tick = asyncio.get_running_loop().call_later(TICK_S, self._on_tick)
+
+    def _lease(self, ticket: Ticket) -> None:
+        assert ticket.worker
+        ticket.owner.lease(self.workers[ticket.worker])
+        if ticket.adapter and self.scheduler.lifetimes.running_out:
+            self.on_change()
 
     def _schedule_soon(self) -> None:
         """One pass serves all that a frame brought."""

@@ -1,5 +1,7 @@
 """What it costs everyone, in seconds, to start a ticket on a worker."""
 
+from operator import attrgetter
+
 from router.config.schema import LatencyTargets
 from router.scheduling.learning import Experience
 from router.scheduling.load import Load, time_per_token_s
@@ -71,6 +73,17 @@ class Costs:
             costs_s[load.worker] = cost_s
         return costs_s
 
-    def by_count(self, ticket: Ticket, loads: list[Load]) -> dict[str, float]:
-        """Where too little is known: a second for each request in flight, and under one for what is not cached."""
-        return {load.worker: len(load.tickets) + min(load.stall_s(ticket), 0.99) for load in loads}
+
+def has_known_costs(ticket: Ticket, loads: list[Load]) -> bool:
+    return bool(ticket.prompt_tokens) and all(load.sized for load in loads)
+
+
+def costs_by_count(ticket: Ticket, loads: list[Load]) -> dict[str, float]:
+    """Where too little is known: a second for each request in flight, and under one for what is not cached."""
+    return {load.worker: len(load.tickets) + min(load.stall_s(ticket), 0.99) for load in loads}
+
+
+def cheapest(loads: list[Load], costs_s: dict[str, float]) -> Load:
+    """Of equals, the one that has gone longest without a start."""
+    least_s = min(costs_s.values()) * (1 + 1e-9)
+    return min([load for load in loads if costs_s[load.worker] <= least_s], key=attrgetter("turn"))

@@ -9,6 +9,8 @@ from router.scheduling.ticket import Ticket
 
 _TRUSTED_SAMPLES = 8
 _RUN_GAP_S = 0.85
+_OVERDUE_SHARE = 0.07  # overdue tickets that go first, for each other start; with no limit, overload makes all late
+_MOST_CREDIT = 50  # of those, in a row
 
 
 class Usage(NamedTuple):
@@ -154,3 +156,7 @@ class Experience:
     slot_waits: Mean = field(default_factory=lambda: Mean(0.0, 100))  # the share of starts that slots held up
     arrived_s: float = -math.inf  # the latest arrival
     overdue_credit: float = 20.0  # overdue tickets that may now go first
+
+    def note_start(self, overdue: bool, lacked_slot: bool) -> None:
+        self.overdue_credit = min(max(self.overdue_credit + (-1 if overdue else _OVERDUE_SHARE), 0), _MOST_CREDIT)
+        self.slot_waits.add(lacked_slot)

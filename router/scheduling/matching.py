@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import cached_property
 
 from router.config.schema import LatencyTargets
-from router.scheduling.cost import Costs
-from router.scheduling.learning import Experience
+from router.scheduling.cost import Costs, cheapest, costs_by_count, has_known_costs
+from router.scheduling.learning import Experience, Rates
 from router.scheduling.lending import Lending
 from router.scheduling.load import Load
 from router.scheduling.ticket import Ticket
@@ -29,8 +29,6 @@ _BACKLOG = 0.25  # of the first-token target, in prompts still to do
 _SLOT_ORDER = 10  # seconds further back in the queue, for each second of slot time
 _RESERVED_SLOTS = 0.05  # the share that late tickets leave free
 _SWAMPED = 0.5  # tickets that wait, for each that runs
-_OVERDUE_SHARE = 0.07  # overdue tickets that go first, for each other start; with no limit, overload makes all late
-_MOST_CREDIT = 50  # of those, in a row
 _SLOT_LEAD = 2  # the slots that may have to free before one is an overdue ticket's
 
 # Waiting for a better worker, in first-token targets
@@ -44,6 +42,24 @@ _LAST_TURN = 0.4  # with this much time left, stop waiting for a paused adapter'
 _START_LOOKS = 200  # at a worker, for a ticket that starts
 _LOOKS = 256  # the same, for one that goes on waiting
 _CLAIMS = 4
+
+
+def at_ease(load: Load, now: float, targets: LatencyTargets, rates: Rates) -> bool:
+    """Whether it can take more and keep its requests within the targets, or could not do so anyway."""
+    if not load.sized or rates.step_s > targets.output_token_s:
+        return True
+    if load.prefilling and load.backlog_s(now) > _BACKLOG * targets.first_token_s:
+        return False
+    if load.stalled(now) + load.step_s() / targets.output_token_s < _PRESSURE - _SLOW * max(0, load.slowness - 1):
+        return True
+    too_slow = load.slowness * rates.step_s > 0.6 * targets.output_token_s
+    return too_slow or not rates.trusted or len(load.tickets) == len(load.prefilling)
+
+
+def count_slots(loads: list[Load]) -> tuple[int, int]:
+    """Those in use, and all."""
+    slotted = [load.adapters for load in loads if load.open and load.capacity.gpu_slots]
+    return sum([adapters.used_slots for adapters in slotted]), sum([adapters.gpu_slots for adapters in slotted])
 
 
 class Matching:
@@ -64,10 +80,8 @@ class Matching:
         self._experience = experience
         self._hopeless = experience.rates.step_s > targets.output_token_s  # so first come, first served
         self._room = [load for load in loads if not load.full]
-        self._easy = [load for load in self._room if not load.tickets or self._at_ease(load)]
-        slotted = [load.adapters for load in loads if load.open and load.capacity.gpu_slots]
-        slots = sum([adapters.gpu_slots for adapters in slotted])
-        used = sum([adapters.used_slots for adapters in slotted])
+        self._easy = [load for load in self._room if not load.tickets or at_ease(load, now, targets, experience.rates)]
+        used, slots = count_slots(loads)
         # Slots are worth less when workers are short of room too.
         scarcity = used / (slots or 1) * (len(self._easy) / (len(loads) or 1)) ** 2
         self._costs = Costs(now, targets, experience, scarcity)
@@ -113,15 +127,13 @@ class Matching:
     def _note_start(self, ticket: Ticket, load: Load, overdue: bool, opens_slot: bool) -> None:
         if load.full:
             self._room.remove(load)
-        if load in self._easy and (load.full or not self._at_ease(load)):
+        if load in self._easy and (load.full or not at_ease(load, self._now, self._targets, self._experience.rates)):
             self._easy.remove(load)
         self._spare_slots -= opens_slot * load.slots(ticket)
         self._starts -= 1
-        experience = self._experience
-        credit = experience.overdue_credit + (-1 if overdue else _OVERDUE_SHARE)
-        experience.overdue_credit = min(max(credit, 0), _MOST_CREDIT)
         waited = bool(load.paused) or self._now - ticket.arrived_s > self._targets.first_token_s / 2
-        experience.slot_waits.add(opens_slot and waited and self._slots_full and 2 * len(self._easy) > len(self._loads))
+        lacked_slot = opens_slot and waited and self._slots_full and 2 * len(self._easy) > len(self._loads)
+        self._experience.note_start(overdue, lacked_slot)
 
     def _front(self) -> tuple[set[Ticket], set[Ticket]]:
         now, waiting = self._now, self._waiting
@@ -137,18 +149,6 @@ class Matching:
         if not (slot_free or waiting.contested):
             front = {one for one in front if one.adapter in joinable or one.urgent or self._overdue(one)}
         return front, waiting.strays()
-
-    def _at_ease(self, load: Load) -> bool:
-        """Whether it can take more and keep its requests within the targets, or could not do so anyway."""
-        now, targets, rates = self._now, self._targets, self._experience.rates
-        if self._hopeless or not load.sized:
-            return True
-        if load.prefilling and load.backlog_s(now) > _BACKLOG * targets.first_token_s:
-            return False
-        if load.stalled(now) + load.step_s() / targets.output_token_s < _PRESSURE - _SLOW * max(0, load.slowness - 1):
-            return True
-        too_slow = load.slowness * rates.step_s > 0.6 * targets.output_token_s
-        return too_slow or not rates.trusted or len(load.tickets) == len(load.prefilling)
 
     @cached_property
     def _running(self) -> set[str]:
@@ -256,10 +256,9 @@ class Matching:
         if now < ticket.review_s and not overdue and all(o.tickets and o.worker != ticket.awaits for o in able):
             self._looks -= len(able) // 4
             return None
-        known = ticket.prompt_tokens and all(load.sized for load in able)
-        costs_s = ticket.costs_s = (self._costs.of if known else self._costs.by_count)(ticket, able)
-        cheapest_s = min(costs_s.values()) * (1 + 1e-9)
-        best = min([load for load in able if costs_s[load.worker] <= cheapest_s], key=lambda load: load.turn)
+        known = has_known_costs(ticket, able)
+        costs_s = ticket.costs_s = self._costs.of(ticket, able) if known else costs_by_count(ticket, able)
+        best = cheapest(able, costs_s)
         if not known or self._hopeless or len(able) == len(self._loads) or not all(load.tickets for load in able):
             return best
         if not (better := self._worth_waiting_for(ticket, rank, best, costs_s)):

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from itertools import count
 
 from router.config.schema import LatencyTargets, Policy
-from router.scheduling.cost import first_token_by_s
+from router.scheduling.cost import Costs, cheapest, costs_by_count, first_token_by_s, has_known_costs
 from router.scheduling.learning import Experience
 from router.scheduling.lending import Lending, Moves
 from router.scheduling.lifetimes import Lifetimes
 from router.scheduling.load import Capacity, Load
-from router.scheduling.matching import Matching
+from router.scheduling.matching import Matching, at_ease, count_slots
 from router.scheduling.residency import Tier
 from router.scheduling.ticket import Ticket
 from router.scheduling.waiting import Waiting
@@ -41,7 +41,7 @@ class Scheduler:
     @property
     def pending(self) -> bool:
         """Whether some ticket waits, to start or to go on."""
-        return bool(self.waiting) or any(load.paused for load in self.loads.values())
+        return bool(self.waiting.serials) or any(load.paused for load in self.loads.values())
 
     def add_worker(self, worker: str, capacity: Capacity) -> Load:
         """The caller sets `open`, and corrects `adapters` and `lifetimes` where the worker reports them."""
@@ -57,32 +57,32 @@ class Scheduler:
 
     def submit(self, ticket: Ticket) -> None:
         """A released ticket may come again, with its `made` tokens now part of what must be prefilled."""
-        experience, rates = self.experience, self.experience.rates
-        experience.arrived_s = max(experience.arrived_s, ticket.arrived_s)
-        experience.heat.add(ticket.topic, ticket.arrived_s)
-        if ticket.adapter:
-            experience.returns.add(ticket.adapter, ticket.arrived_s)
-        tokens = ticket.expected_tokens = experience.lengths.expect(ticket)
-        stall_s = ticket.stall_s = min([load.stall_s(ticket) for load in self.loads.values()], default=0.0)
-        ticket.start_by_s = first_token_by_s(ticket, self.targets) - stall_s
-        ticket.overdue_s = ticket.arrived_s + _PATIENCE * self.targets.first_token_s
-        if rates.step_s <= self.targets.output_token_s:  # where no target can be met, size must not reorder anything
-            ticket.overdue_s -= self.targets.prompt_token_s * ticket.prompt_tokens
-        work_s = stall_s + tokens * rates.context_token_s * ticket.context_tokens
-        ticket.order_s = ticket.start_by_s + _WORK_ORDER * work_s
-        if ticket.deadline_s < math.inf:
-            last_start_s = ticket.deadline_s - stall_s - tokens * 2 * rates.step_s  # steps slow under load
-            ticket.overdue_s = min(ticket.overdue_s, last_start_s)
-            ticket.order_s = min(ticket.order_s, last_start_s)
-        if ticket.made:  # its client is looking at half an answer
-            ticket.start_by_s = ticket.overdue_s = min(ticket.overdue_s, ticket.arrived_s)
-        # No pause may be the reason for a missed deadline.
-        ends_by_s = ticket.overdue_s + self.targets.rest_s(ticket.max_tokens)
-        ticket.pausable = ticket.watched and ends_by_s < ticket.deadline_s and ticket.may_pause()
-        if ticket.rank and any(0 < load.capacity.slot_rank < ticket.rank for load in self.loads.values()):
-            ticket.pausable = False  # slots are lent and taken back one at a time, and it needs several
-        ticket.urgent, ticket.awaits, ticket.review_s = False, None, -math.inf
+        self._estimate(ticket)
         self.waiting.add(ticket)
+
+    def start_or_submit(self, ticket: Ticket, now: float) -> bool:
+        """Returns whether it has started, on the worker that `submit` and `assign` would have given it.
+
+        While nobody waits and every worker has room, there is nothing to order, claim or lend, so no pass is needed.
+        """
+        self._estimate(ticket)
+        loads, experience = list(self.loads.values()), self.experience
+        at_once = loads and self.policy == "cost" and not self.waiting.serials and now <= ticket.start_by_s
+        for load in loads:
+            at_once = at_once and not (load.paused or load.full) and load.may_run(ticket) and load.has_slot(ticket)
+            at_once = at_once and load.fits(ticket) and at_ease(load, now, self.targets, experience.rates)
+        if not at_once:
+            self.waiting.add(ticket)
+            return False
+        if has_known_costs(ticket, loads):
+            used, slots = count_slots(loads)
+            ticket.costs_s = Costs(now, self.targets, experience, used / (slots or 1)).of(ticket, loads)
+        else:
+            ticket.costs_s = costs_by_count(ticket, loads)
+        self.waiting.skip(ticket)
+        self._start(ticket, cheapest(loads, ticket.costs_s), now)
+        experience.note_start(overdue=False, lacked_slot=False)
+        return True
 
     def assign(self, now: float) -> Moves:
         """A ticket that starts gets its `worker`. Call this after any other method."""
@@ -95,10 +95,8 @@ class Scheduler:
             self.waiting.remove(ticket)
             if ticket.adapter in load.paused or (self.policy == "cost" and not load.has_slot(ticket)):
                 lending.open(load, ticket.adapter)
-            load.add(ticket, now)
-            ticket.worker, load.turn = load.worker, next(self._starts)
             lending.moves.started.append(ticket)
-            return self.waiting.charge(ticket, ticket.prompt_tokens + _answer_charge(ticket))
+            return self._start(ticket, load, now)
 
         if self.waiting and self.policy == "cost":
             matching = Matching(now, list(self.loads.values()), self.waiting, self.targets, self.experience, lending)
@@ -160,6 +158,39 @@ class Scheduler:
             f"{share:.0%} of recent requests waited for an adapter slot, or borrowed one, while workers had room; "
             "raising adapters.gpu_slots would help more than anything else"
         )
+
+    def _start(self, ticket: Ticket, load: Load, now: float) -> bool:
+        """Returns whether it may now be another tenant's turn."""
+        load.add(ticket, now)
+        ticket.worker, load.turn = load.worker, next(self._starts)
+        return self.waiting.charge(ticket, ticket.prompt_tokens + _answer_charge(ticket))
+
+    def _estimate(self, ticket: Ticket) -> None:
+        experience, rates = self.experience, self.experience.rates
+        experience.arrived_s = max(experience.arrived_s, ticket.arrived_s)
+        experience.heat.add(ticket.topic, ticket.arrived_s)
+        if ticket.adapter:
+            experience.returns.add(ticket.adapter, ticket.arrived_s)
+        tokens = ticket.expected_tokens = experience.lengths.expect(ticket)
+        stall_s = ticket.stall_s = min([load.stall_s(ticket) for load in self.loads.values()], default=0.0)
+        ticket.start_by_s = first_token_by_s(ticket, self.targets) - stall_s
+        ticket.overdue_s = ticket.arrived_s + _PATIENCE * self.targets.first_token_s
+        if rates.step_s <= self.targets.output_token_s:  # where no target can be met, size must not reorder anything
+            ticket.overdue_s -= self.targets.prompt_token_s * ticket.prompt_tokens
+        work_s = stall_s + tokens * rates.context_token_s * ticket.context_tokens
+        ticket.order_s = ticket.start_by_s + _WORK_ORDER * work_s
+        if ticket.deadline_s < math.inf:
+            last_start_s = ticket.deadline_s - stall_s - tokens * 2 * rates.step_s  # steps slow under load
+            ticket.overdue_s = min(ticket.overdue_s, last_start_s)
+            ticket.order_s = min(ticket.order_s, last_start_s)
+        if ticket.made:  # its client is looking at half an answer
+            ticket.start_by_s = ticket.overdue_s = min(ticket.overdue_s, ticket.arrived_s)
+        # No pause may be the reason for a missed deadline.
+        ends_by_s = ticket.overdue_s + self.targets.rest_s(ticket.max_tokens)
+        ticket.pausable = ticket.watched and ends_by_s < ticket.deadline_s and ticket.may_pause()
+        if ticket.rank and any(0 < load.capacity.slot_rank < ticket.rank for load in self.loads.values()):
+            ticket.pausable = False  # slots are lent and taken back one at a time, and it needs several
+        ticket.urgent, ticket.awaits, ticket.review_s = False, None, -math.inf
 
     def _forward(self, now: float, start: Callable[[Ticket, Load], bool]) -> bool:
         """As a proxy does: at once, and blind to what the worker has room for. Return whether any ticket started."""

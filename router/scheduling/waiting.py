@@ -67,6 +67,12 @@ class Waiting:
             if not self._lines:
                 self._floors[ticket.priority] = self._used[key[0]]
 
+    def skip(self, ticket: Ticket) -> None:
+        """It starts without waiting, while no other waits. Its tenant's account is kept as if it had come and gone."""
+        account, floor = (ticket.priority, ticket.tenant), self._floors.get(ticket.priority, 0.0)
+        used = max(self._used.get(account, -math.inf), floor - 2 * _TURN_TOKENS)
+        self._floors[ticket.priority] = self._used[account] = used
+
     def charge(self, ticket: Ticket, tokens: float) -> bool:
         """Count tokens against its tenant, and return whether that may have changed whose turn it is."""
         before = self.turn(ticket)

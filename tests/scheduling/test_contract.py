@@ -120,3 +120,22 @@ def test_limits_hold_and_nothing_leaks_whatever_happens(policy, events, reserves
         check()
     assert all(lifetime and ticket.adapter for ticket in alive)
     assert not any(load.sequences or load.kv_tokens or load.prefilling for load in bench.loads.values())
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(
+    events=st.lists(st.one_of(_TICKETS, st.integers(0, 30)), min_size=20, max_size=60), slots=st.sampled_from([2, 9])
+)
+def test_starting_at_once_makes_the_choices_that_a_pass_would(policy, events, slots):
+    def play(at_once):
+        bench, tickets = Bench(3, policy, max_batch_size=6, kv_cache_tokens=20_000, gpu_slots=slots), []
+        if at_once:
+            bench.scheduler.submit = lambda ticket: bench.scheduler.start_or_submit(ticket, bench.now)
+        for event in events:
+            if isinstance(event, dict):
+                tickets.append(bench.send(**event))
+            elif running := [ticket for ticket in tickets if ticket.worker]:
+                bench.finish(running[event % len(running)])
+            yield [(ticket.worker, ticket.costs_s) for ticket in tickets]
+
+    assert list(play(at_once=True)) == list(play(at_once=False))
