@@ -46,7 +46,9 @@ class Pages:
         return describe(self._observer.service)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        body = await self._observer.metrics.render(await self._observer.gpus.read())
+        gpus = await self._observer.gpus.read()
+        self._observer.catch_up()
+        body = await self._observer.metrics.render(gpus)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
     async def _overview(self, request: web.Request) -> object:
