@@ -4,12 +4,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import grpc
 from aiohttp import web
 
 from router.adapters.catalogue import Catalogue
 from router.api.access import Gate
-from router.api.grpc_standard import standard_handlers
+from router.api.grpc_standard import standard_methods
 from router.api.kserve.endpoint import Endpoint
 from router.api.kserve.grpc_api import GrpcApi
 from router.api.kserve.http_api import HttpApi
@@ -27,17 +26,16 @@ from router.dispatch.live import LiveRequest
 from router.dispatch.pool import Pool
 from router.model.encoder import Encoder
 from router.plan import ModelPlan
+from router.rpc.server import Methods
 from router.supervisor.launch import python_env
 
 _BACKENDS: dict[str, type[Backend]] = {"triton": TritonBackend, "openai": OpenAiBackend}
 
 
-def inference_apis(gate: Gate) -> tuple[list[web.RouteDef], list[grpc.GenericRpcHandler]]:
+def inference_apis(gate: Gate) -> tuple[list[web.RouteDef], Methods]:
     endpoint = Endpoint(gate)
-    return HttpApi(endpoint).routes() + OpenAiApi(gate).routes(), [
-        GrpcApi(endpoint).handler(),
-        *standard_handlers(gate.service),
-    ]
+    methods = GrpcApi(endpoint).methods() | standard_methods(gate.service)
+    return HttpApi(endpoint).routes() + OpenAiApi(gate).routes(), methods
 
 
 async def open_pool(

@@ -32,6 +32,7 @@ MESSAGES = {
     "model error": echo("r1", error="bad day"),
     "wrong type": request("echo", "r1", data=DATA.astype("float32")),
     "wrong type and no id": request("echo", data=DATA.astype("float32")),
+    "wrong shape": request("echo", "r1", data=DATA.reshape(2, 2)),  # its error ends in a space
     "unknown input": request("echo", "r1", bogus=DATA),
     "unknown version": request("echo", "r1", version="9", data=DATA),
     "missing input": request("ensemble", "r1", text_input="hi"),
