@@ -130,6 +130,7 @@ class Generator:
         limits, pool, tokens = self.limits, self._pool, array("I", prompt)
         restarts = sampling.beam_width > 1 or sampling.guide or sampling.features(limits.restart_only)
         resumable_tokens = 0 if restarts else limits.max_prompt_tokens - len(prompt)
+        resumable_tokens = resumable_tokens if self.language.gives_ids else -1
         body = Generate(tokens, sampling, streamed, resumable_tokens, self._target.model, self.language.fingerprint)
         entries = 0
         for field in ("stop", "stop_ids", "bad_ids"):
@@ -137,13 +138,16 @@ class Generator:
                 entries += self._spend(field, n * sum(map(len, words)))
         entries += self._spend("logit_bias", n * len(sampling.logit_bias))
         width = sampling.beam_width
-        size = Size([tokens], sampling.max_tokens, sequences=width, watched=width == 1, cached=limits.prefix_cache)
+        watched = width == 1 and self.language.streams
+        size = Size([tokens], sampling.max_tokens, sequences=width, watched=watched, cached=limits.prefix_cache)
         size.size_bytes = tokens.itemsize * len(tokens) + _ENTRY_BYTES * entries // n
         request = admit(self._target, self._caller, body, adapter, size)
         if not pool.encoder:
             body.headers = self._client.passed_headers(REQUEST_ID_HEADER)
+        # Our workers cut all of an answer into slices, and Triton's backend as much of it as can be resumed.
+        least = sampling.max_tokens - 1 if pool.encoder else SLICE_TOKENS if pool.plan.engine == "triton" else math.inf
         # An answer may have to wait between slices, which a `pause_s` of 0 forbids.
-        elif resumable_tokens >= sampling.max_tokens - 1 and pool.config.latency_targets.pause_s > 0:
+        if resumable_tokens >= least and pool.config.latency_targets.pause_s > 0:
             request.slice_tokens = SLICE_TOKENS
         self.requests.append(request)
         for index in range(1, n):

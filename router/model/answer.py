@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from router.core.messages import Delta, Job, Logprob
+from router.core.messages import Delta, Finish, Job, Logprob
 from router.model.detokenizer import Detokenizer, StopStrings
 from router.model.tokenizer import Tokenizer
 
@@ -36,7 +36,8 @@ class Answer:
         if job.generated:
             self.add(Tokens(job.id, job.generated))  # their text is delivered; this restores what was held back
 
-    def add(self, new: Tokens) -> Delta:
+    def add(self, new: Tokens, cut_short: Finish = "stop") -> Delta:
+        """`cut_short` is the reason if the engine ends the answer for none that shows."""
         ids = new.ids
         if (
             self._has_no_stops
@@ -52,7 +53,7 @@ class Answer:
                 if delta.finish:
                     break
         if new.finished and not delta.finish:
-            delta.finish = "stop"
+            delta.finish = cut_short
         if delta.finish and delta.stop is None:
             delta.text += (self._stops.held if self._stops else "") + self._text.rest()
         if new.logprobs is not None:

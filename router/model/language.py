@@ -25,6 +25,7 @@ class LanguageModel:
     tokenizer: TokenizerSource | None = None  # has the chat template; None where only the server can tokenise
     fingerprint: tuple[int, ...] = ()  # the ids of PROBE_TEXT, by which servers are told to be alike
     gives_ids: bool = True  # if not, a Delta's tokens tell only how many there were
+    streams: bool = True  # if not, its servers give an answer only when it is whole
 
 
 async def open_tokenizer(name: str) -> Encoder:

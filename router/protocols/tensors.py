@@ -51,6 +51,12 @@ def unpack(tensor: Any, raw: bytes) -> Array:
     return np.frombuffer(raw, dtype).reshape(shape)
 
 
+def read_outputs(response: pb.ModelInferResponse) -> dict[str, list[Any]]:
+    """Each output's values as a flat list."""
+    pairs = zip(response.outputs, response.raw_output_contents, strict=False)
+    return {tensor.name: unpack(tensor, raw).ravel().tolist() for tensor, raw in pairs}
+
+
 def raw_inputs(request: pb.ModelInferRequest) -> Iterator[tuple[Any, bytes]]:
     """Each input with its bytes, whichever of the two ways it was sent in."""
     raws = request.raw_input_contents

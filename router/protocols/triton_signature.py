@@ -2,11 +2,16 @@
 
 import math
 import random
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 from tritonclient.grpc import model_config_pb2
 from tritonclient.grpc import service_pb2 as pb
 
-from router.protocols.tensors import add_input, pack
+from router.config.pbtxt import is_set
+from router.protocols.tensors import DTYPES, add_input, pack
+from router.protocols.triton_schemas import INPUTS, PLATFORM
 
 
 class Signature:
@@ -23,6 +28,37 @@ class Signature:
         self.is_tensorrt_llm = not self.inputs.keys().isdisjoint(
             ("lora_task_id", "end_id", "sampling_param_max_tokens")
         )
+        self.is_routers_own = config.platform == PLATFORM  # and not a Triton model behind that router
+        self.instances: int = sum(group.count for group in config.instance_group) or 1
+        self.parameters: dict[str, str] = {  # those that are filled in
+            key: value.string_value for key, value in config.parameters.items() if is_set(value.string_value)
+        }
+        # Each input by what it means, which unlike its name is the same in every release.
+        self.fields: dict[str, str] = {(name in INPUTS and INPUTS[name].field) or name: name for name in self.inputs}
+        # An encoder-decoder model's answer cannot be continued by adding it to `input_ids`.
+        self.takes_ids = "request_output_len" in self.inputs and "encoder_model_path" not in self.parameters
+        # The models that it calls: an ensemble lists them, and a BLS model has them in its code.
+        self.steps: list[str] = [step.model_name for step in config.ensemble_scheduling.step]
+        if "tensorrt_llm_model_name" in config.parameters or "accumulate_tokens" in config.parameters:
+            self.steps = ["preprocessing", self.parameters.get("tensorrt_llm_model_name", "tensorrt_llm")]
+
+    def flag(self, parameter: str) -> bool | None:
+        """None if it is left to the release's default."""
+        return {"true": True, "1": True, "false": False, "0": False}.get(self.parameters.get(parameter, "").lower())
+
+    def number(self, parameter: str) -> int | None:
+        return int(text) if (text := self.parameters.get(parameter, "")).isdecimal() else None
+
+    def request(self, model: str, values: Mapping[str, Any]) -> pb.ModelInferRequest:
+        """A request of one row, from values by field. Those that are None or have no input are left out."""
+        request = pb.ModelInferRequest(model_name=model)
+        for field, value in values.items():
+            if value is not None and (name := self.fields.get(field)):
+                datatype, dims = self.inputs[name]
+                array = np.array(value, DTYPES[datatype], ndmin=len(dims))
+                raw = pack(datatype, array.ravel().tolist()) if datatype == "BYTES" else array.tobytes()
+                add_input(request, name, datatype, array.shape, raw)
+        return request
 
     def priority_level(self, priority: int) -> int:
         """Triton runs a priority past the model's last level at the default level, which may be the first."""

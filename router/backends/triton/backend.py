@@ -9,9 +9,11 @@ from router.backends.base import Attempt, Watcher
 from router.backends.server import Lost, ServerBackend
 from router.backends.triton.channel import Channel
 from router.backends.triton.exchange import TritonExchange
+from router.backends.triton.generate import GenerateExchange
 from router.backends.triton.health import Health
 from router.backends.triton.lora import LoraCache
-from router.core.errors import Code, RequestError
+from router.backends.triton.models import read_language_model
+from router.core.request import Generate
 from router.model.language import LanguageModel
 from router.plan import ModelPlan
 
@@ -21,7 +23,7 @@ class TritonBackend(ServerBackend):
 
     def __init__(self, address: str, watcher: Watcher, plan: ModelPlan, catalogue: Catalogue) -> None:
         super().__init__()
-        settings = plan.settings
+        settings = self._settings = plan.settings
         self.channel = Channel(address, settings)
         self.health: Health = Health(self.channel, watcher, settings, plan.name, self.running)
         self.lora = LoraCache(catalogue, settings.adapters.host_slots if settings.adapters else None)
@@ -46,7 +48,12 @@ class TritonBackend(ServerBackend):
             await self.channel.close()
 
     def start(self, attempt: Attempt) -> None:
-        TritonExchange(attempt, self.running, self.channel, self.health, self.lora)
+        parts = attempt, self.running, self.channel, self.health, self.lora
+        if isinstance(attempt.request.body, Generate):
+            GenerateExchange(*parts).find_model = self.language_model_for
+        else:
+            TritonExchange(*parts)
 
     async def _read_language_model(self, model: str) -> LanguageModel:
-        raise RequestError(Code.UNIMPLEMENTED, "Triton servers are reached in Triton's protocol: use /v2/ or gRPC")
+        names = [model] if model else self.health.likely_models
+        return await read_language_model(self.channel, self.health.models, names, self._settings)

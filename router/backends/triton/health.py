@@ -15,6 +15,7 @@ from tritonclient.grpc import service_pb2 as pb
 from router.backends.base import Attempt, Watcher
 from router.backends.server import Exchange, Lost, ServerHealth
 from router.backends.triton.channel import RESTRICTED, Channel
+from router.backends.triton.models import read_limits
 from router.backends.watchdog import CHECK_S, Phase
 from router.config.schema import TRITON_NAMES, Model
 from router.core.errors import Code
@@ -36,8 +37,9 @@ class Health(ServerHealth):
         super().__init__(watcher, settings, running)
         self.is_router = False
         self.index: list[pb.RepositoryIndexResponse.ModelIndex] = []
+        self.models: frozenset[str] = frozenset()  # those that are ready
+        self.likely_models = list(dict.fromkeys((name, *settings.aliases, *TRITON_NAMES)))
         self._channel = channel
-        self._likely_models = dict.fromkeys((name, *settings.aliases, *TRITON_NAMES))
         self._timeout_s = min(2.0, settings.stall_s / 2)
         self._indexed_s = 0.0
         self._broken: set[str] = set()  # models
@@ -136,7 +138,10 @@ class Health(ServerHealth):
         if self.is_router:  # its index lists adapters too, and its statistics do not
             statistics = await self._channel.ask("ModelStatistics", self._timeout_s)
             models = names & {*(one.name for one in statistics.model_stats), *TRITON_NAMES}
-        self.index, self._indexed_s = index, time.monotonic()
+        if not self.is_router and (self.state != "up" or models != self.models):
+            with suppress(ServerError):  # a server that does not tell is served all the same
+                self._watcher.sized(await read_limits(self._channel, models))
+        self.index, self.models, self._indexed_s = index, models, time.monotonic()
         self._watcher.offers(models, names - models)
 
     async def _find_models(self) -> list[pb.RepositoryIndexResponse.ModelIndex]:
@@ -146,7 +151,7 @@ class Health(ServerHealth):
             found = [(one.name, one.version) for one in statistics.model_stats]
         except ServerError:
             ask = partial(self._channel.ask, "ModelReady", self._timeout_s)
-            found = [(name, "") for name in self._likely_models if (await ask(name=name)).ready]
+            found = [(name, "") for name in self.likely_models if (await ask(name=name)).ready]
         return [pb.RepositoryIndexResponse.ModelIndex(name=name, version=v, state="READY") for name, v in found]
 
     async def _wait_for_recovery(self, model: str, reason: str) -> None:
