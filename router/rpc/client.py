@@ -150,7 +150,6 @@ class _ClientConnection(Connection[Call]):
             self._last_reads.clear()
         elif isinstance(event, ngh2.SettingsReceived):
             self._greeted = True
-            self._too_late.cancel()
         elif isinstance(event, ngh2.ConnectionClosed):
             if event.error_code == ngh2.ErrorCode.COMPRESSION_ERROR:
                 return self.close(
@@ -183,6 +182,7 @@ class _ClientConnection(Connection[Call]):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self._too_late.cancel()  # a busy server may take any time to accept what its kernel has connected
         # Closing then sends a reset. Otherwise each cancelled call would hold a local port for a minute.
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 

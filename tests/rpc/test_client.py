@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import shutil
+import socket
 from contextlib import asynccontextmanager, closing
 
 import grpc
@@ -146,6 +147,13 @@ async def test_a_server_is_unavailable_only_while_it_is_away():
         for _ in range(2):
             async with served(port):
                 assert await ask(client, "echo", b"x") == [b"x"]
+
+
+async def test_a_server_that_is_slow_to_accept_is_waited_for(monkeypatch):
+    monkeypatch.setattr("router.rpc.client._CONNECT_S", 0.2)
+    with socket.create_server(("127.0.0.1", port := free_port())):
+        code, _ = await ask(Client(f"127.0.0.1:{port}", None), "echo", timeout_s=0.4)
+    assert code is Code.DEADLINE_EXCEEDED
 
 
 async def test_an_http_1_port_is_no_server():
