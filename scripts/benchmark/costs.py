@@ -89,6 +89,8 @@ async def relay(model):
                 streams = partial(_for_each_token_us, streams=64 if api == "grpc" else 128)
                 for unit, measure in (("event", streams), ("request", _for_each_request_us)):
                     await _beside_nginx(f"CPU for each {unit}, {api}", measure, api, front, proxy)
+                for way in ("grpc-unary", "grpc-open") if api == "grpc" else ():
+                    await _beside_nginx(f"CPU for each request, {way}", _for_each_request_us, way, front, proxy)
     with bare_aiohttp() as server:
         [floor] = await _for_each_request_us(Client("completions", server.port), [[server.pid]])
     show("CPU for each request to aiohttp alone, which relays nothing", floor, "µs")

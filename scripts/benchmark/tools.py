@@ -201,14 +201,13 @@ class Client:
         return cls(api, router.listen["grpc_port" if api.startswith("grpc") else "http_port"])
 
     async def __aenter__(self):
-        self._open = self._stream() if self._api == "grpc-open" else None  # one stream for requests in turn
         return self
 
     async def __aexit__(self, *_):
+        if self._api.startswith("grpc"):
+            return await self._channel.close()
         for connection in self._idle:
             connection.transport.close()
-        if self._api.startswith("grpc"):
-            await self._channel.close()
 
     async def ask(self, prompt, max_tokens, stream=True, model=None):
         if self._api.startswith("grpc"):
@@ -245,14 +244,16 @@ class Client:
                 answer.whole = bool(await self._unary(request))
                 answer.times_s.append(time.monotonic())
                 return answer
-            if self._open:
-                await self._open.write(request)
+            if self._api == "grpc-open":  # a stream is kept, and carries requests in turn
+                opened = self._idle.pop() if self._idle else self._stream()
+                await opened.write(request)
                 while not answer.whole:
-                    last = await self._open.read()
+                    last = await opened.read()
                     answer.times_s.append(time.monotonic())
                     response = pb.ModelStreamInferResponse.FromString(last)
                     assert not response.error_message, response.error_message
                     answer.whole = response.infer_response.parameters["triton_final_response"].bool_param
+                self._idle.append(opened)
                 return answer
             async for last in self._stream(iter([request])):  # noqa: B007
                 answer.times_s.append(time.monotonic())
