@@ -14,6 +14,7 @@ from router.core.errors import Code, RequestError, invalid, quote
 from router.core.passthrough import end_to_end
 from router.core.request import DEFAULT_PRIORITY, SALT_HEADER, Caller
 from router.dispatch.service import Service, Target
+from router.protocols.openai_fields import PRIORITY_HEADERS
 
 WORKER_HEADER = "x-router-worker"
 REQUEST_ID_HEADER = "x-request-id"
@@ -21,7 +22,6 @@ PRIORITY_HEADER = "x-router-priority"
 TIMEOUT_HEADER = "x-router-timeout"
 
 _KEY_HEADERS = ("authorization", "x-api-key")
-_SERVER_PRIORITY_HEADERS = ("x-vllm-priority", "x-override-priority")  # the second is SGLang's
 _LAST_PRIORITY = 100
 _SAFE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 
@@ -68,7 +68,7 @@ class Client:
 
     def passed_headers(self, *also_dropped: str) -> list[tuple[str, Any]]:
         """For a server, which must get neither the router's key nor a priority that the key does not allow."""
-        withheld = _KEY_HEADERS + _SERVER_PRIORITY_HEADERS if self._key else ()
+        withheld = _KEY_HEADERS + PRIORITY_HEADERS if self._key else ()
         return end_to_end(self.headers.items(), "content-encoding", *withheld, *also_dropped)
 
     def may_use(self, model: str, adapter: str | None = None) -> bool:

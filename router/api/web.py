@@ -68,10 +68,10 @@ def error_response(error: RequestError, body: object = None) -> web.Response:
     return response
 
 
-def check_method(http: web.Request, allowed: str) -> None:
-    if http.method.replace("HEAD", "GET") != allowed:
+def check_method(http: web.Request, *allowed: str) -> None:
+    if http.method.replace("HEAD", "GET") not in allowed:
         error = WrongMethod(Code.INVALID_ARGUMENT, "Method Not Allowed")
-        error.allowed = allowed
+        error.allowed = ", ".join(allowed)
         raise error
 
 

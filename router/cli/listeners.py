@@ -12,6 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.log import server_logger
 
+from router.api.cors import allow_origins
 from router.config.schema import Config, Tls
 from router.core.errors import SetupError
 from router.rpc.server import Methods, Server
@@ -42,6 +43,8 @@ async def listening(
         for port, routes, inference in ((listen.http_port, http, True), (listen.metrics_port, admin, False)):
             app = web.Application()
             app.add_routes(routes)
+            if inference and listen.allowed_origins:
+                allow_origins(app, listen.allowed_origins)
             runner = web.AppRunner(
                 app, access_log=None, handler_cancellation=inference, shutdown_timeout=1, auto_decompress=False
             )

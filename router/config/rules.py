@@ -29,6 +29,12 @@ def check_rules(config: Config) -> None:
         raise Mistake(
             ("listen",), f"ports {listen.http_port}, {listen.grpc_port} and {listen.metrics_port} must differ"
         )
+    for index, origin in enumerate(listen.allowed_origins):
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
+            problem = (
+                f'{quote(origin)} is not "*" or an origin such as https://chat.example, in lower case with no path'
+            )
+            raise Mistake(("listen", "allowed_origins", index), problem)
     owners = {name: name for name in config.models}
     for name, model in config.models.items():
         if not re.fullmatch(r"\w[\w.:/@+-]{0,199}", name, re.ASCII):
@@ -51,6 +57,12 @@ def _check_model(place: Place, model: Model) -> None:
             if getattr(model, key) != getattr(Model(), key):
                 raise Mistake((*place, key), why)
 
+    if model.engine != "openai":
+        refuse(("open_routes",), "this is for `engine: openai`; remove it")
+    for index, route in enumerate(model.open_routes):
+        if not re.fullmatch(r"([A-Z]+ )?/(?!v2/)(\S*[^\s/])?", route):
+            problem = f"{quote(route)} is not a route such as /sleep or GET /v1/videos/*, outside Triton's /v2/"
+            raise Mistake((*place, "open_routes", index), problem)
     adapters = model.adapters
     if adapters and adapters.host_slots and adapters.host_slots < (adapters.gpu_slots or 0):
         raise Mistake((*place, "adapters", "host_slots"), f"it must be at least gpu_slots ({adapters.gpu_slots})")

@@ -27,6 +27,7 @@ class Listen(Section):
     grpc_port: Port = 8001
     metrics_port: Port = 8002
     max_connections: Count = 50_000  # on each port
+    allowed_origins: list[Text] = []  # for CORS; with none, existing servers answer for themselves
 
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
@@ -134,6 +135,7 @@ class Model(Section):
     command: Text | list[str] | None = None
     server: ServerKind | None = None  # default: told from the server's own answers
     api_key: Text | None = None
+    open_routes: list[Text] = []  # more routes of OpenAI servers, such as "/sleep" or "GET /v1/videos/*"
     server_tls: ServerTls | None = None  # for Triton servers whose `urls` start with https://
 
 

@@ -59,6 +59,10 @@ class OpenAiCall:
     answers: int = 1  # how many the server will make
     exact: bool = False  # `model` is a name that servers list, so no other model will do
     check_adapter: Callable[[str], None] = lambda name: None  # raises unless the client may use it
+    method: str = "POST"
+    form: bool = False  # `fields` came as multipart/form-data, and go on as that
+    unread: bytes | None = None  # a body that goes on as it came, in place of `fields`
+    light: bool = False  # as in its Request
     head: Head | None = None
     ending: bytes | None = None  # an unstreamed answer, or the server's own error event
 

@@ -69,6 +69,7 @@ class Request:
     pinned: str | None = None  # a sequence's worker, which serves it even while draining
     movable: bool = True  # False where no other worker may take over, as for a request that was told to stop
     size_bytes: int = 0  # what it holds while it waits
+    light: bool = False  # it does no work on a GPU, so it needs no room in a batch
     internal: bool = False  # the router's own, so not counted
     on_count: Callable[[int], None] | None = None  # told the server's count of an estimated prompt
 

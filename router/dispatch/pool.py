@@ -28,6 +28,7 @@ from router.tasks import Tasks
 # Enough for every request on a few full workers at once, but failing servers cannot multiply the load for long.
 _MOST_RETRIES, _RETRIES_EARNED = 10_000.0, 0.5
 _MOST_RECENT_ADAPTERS = 16_384
+_MOST_LIGHT = 32  # on one server. More take the queue, so that a flood of them cannot crowd out its health probes
 
 
 class Pool:
@@ -166,6 +167,8 @@ class Pool:
     # What requests and workers tell of themselves
 
     def enqueue(self, live: LiveRequest) -> None:
+        if live.request.light and (worker := self._worker_for_light(live.ticket)):
+            return live.lease(worker)
         ticket = live.ticket
         if self.encoder is None and self.scheduler.too_large(ticket):
             # Clearing a server for it would be in vain: the server refuses it, or runs it in parts by itself.
@@ -238,6 +241,12 @@ class Pool:
             all_failed = all(worker.state == "failed" for worker in self.workers.values())
             if all_failed or time.monotonic() - self._unready_since_s > self.config.queue.no_worker_s:
                 raise self.unavailable()
+
+    def _worker_for_light(self, ticket: Ticket) -> Worker | None:
+        names = [ticket.pinned] if ticket.pinned else self.workers if ticket.workers is None else ticket.workers
+        ready = [w for w in self.workers.values() if w.id in names and w.state == "ready"]
+        free = [w for w in ready if sum(other.request.light for other in w.requests) < _MOST_LIGHT]
+        return min(free, key=lambda worker: len(worker.requests), default=None)
 
     def _note_adapter(self, adapter: Adapter, ticket: Ticket) -> None:
         recent = self.recent_adapters

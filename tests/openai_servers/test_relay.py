@@ -146,7 +146,7 @@ def test_sizes_follow_the_text_and_learn_from_the_servers_counts():
     target = Target(Mock())
 
     def sized(route, **body):
-        return admit(target, Caller(), Mock(), None, size_of(route, body, 0))
+        return admit(target, Caller(), Mock(), None, size_of(route, body))
 
     request = sized(COMPLETIONS, prompt=["x" * 400] * 3, n=2, max_tokens=9)
     assert (request.prompt_tokens, request.sequences, request.max_tokens) == (100, 6, 9)

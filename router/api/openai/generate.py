@@ -28,7 +28,7 @@ Prompts = tuple[list[str | list[int]], list[Choice]]
 
 async def generate(http: web.Request, client: Client, target: Target, body: dict[str, Any]) -> web.StreamResponse:
     try:
-        reply, answers = await _start(client, target, read_fields(body, cast(Any, ROUTES[http.path])), http)
+        reply, answers = await _start(client, target, read_fields(body, cast(Any, ROUTES[http.path.rstrip("/")])), http)
     except RecursionError as error:
         raise invalid("the request is nested too deeply") from error
     body.clear()  # it may be large, and the answer long

@@ -1,15 +1,25 @@
-"""The routes under /v1/, and /health."""
+"""Every route of the HTTP port but Triton's."""
+
+import re
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any
 
 from aiohttp import web
 
+from router.api import cors
 from router.api.access import Client, Gate
-from router.api.openai import generate, passthrough
+from router.api.openai import generate
 from router.api.openai.errors import error_body
 from router.api.openai.models import find_model, list_models, unknown_model
+from router.api.openai.passthrough import forward
 from router.api.web import check_method, error_response, json_response, parse_json, read_body
 from router.core.errors import Code, RequestError, quote
+from router.dispatch.service import Target
+from router.protocols.multipart import FORM, read_form
+from router.protocols.openai_routes import LISTINGS, LOADING, MEDIA, METHODS, MODELS, PROBES
 
-_MODELS = "/v1/models"
+_PLAIN_PATH = re.compile(r"(/(?!\.)[\w.:@+-]*)+", re.ASCII)  # no server can take it for another path
 
 
 class OpenAiApi:
@@ -17,46 +27,85 @@ class OpenAiApi:
         self._gate = gate
 
     def routes(self) -> list[web.RouteDef]:
-        others = [web.post(path, self._handle) for path in passthrough.ROUTES if not path.startswith("/v1/")]
-        return [web.get("/health", self._health), web.route("*", "/v1/{path:.*}", self._handle), *others]
-
-    async def _health(self, _: web.Request) -> web.Response:
-        return web.Response(status=200 if self._gate.service.ready else 503)
+        # Those under /v2/ must be named to be told from Triton's, and a named one is found sooner.
+        paths = [path + end for path in METHODS for end in ("", "/")]
+        return [web.route("*", path, self._handle) for path in (*paths, "/{path:.*}")]
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
-        client = None
+        client, path = None, http.path.rstrip("/") or "/"
+        if path in PROBES:
+            return web.Response(status=200 if self._gate.service.ready else 503)
+        path, name = (MODELS, path[len(MODELS) + 1 :]) if path.startswith(f"{MODELS}/") else (path, "")
         try:
+            if http.method == "OPTIONS":
+                return await self._ask_about_origin(http, path)
             client = self._gate.client(http.headers)
-            return await self._route(http, client)
+            if path in METHODS:
+                check_method(http, *METHODS[path])
+            return await (self._describe(http, client, name) if path in LISTINGS else _serve(http, client, path))
         except RequestError as error:
             self._gate.refused(error)
             response = error_response(error, error_body(error))
             response.headers.update(client.response_headers if client else {})
             return response
 
-    async def _route(self, http: web.Request, client: Client) -> web.StreamResponse:
-        path = http.path
-        if path == _MODELS or path.startswith(_MODELS + "/"):
-            check_method(http, "GET")
-            return _describe(client, path[len(_MODELS) + 1 :])
-        if path not in passthrough.ROUTES:
-            routes = ", ".join((_MODELS, *passthrough.ROUTES))
-            raise RequestError(Code.NOT_FOUND, f"the route {quote(path)} is not served; these are: {routes}")
-        check_method(http, "POST")
-        body = parse_json(await read_body(http))
-        target = find_model(client, body.get("model"))
-        if target.pool.plan.engine == "openai":
-            return await passthrough.forward(http, client, target, body)
-        if path == "/detokenize":
-            return await generate.detokenize(target, body)
-        if path not in generate.ROUTES:
-            message = f"model {target.pool.name!r} only generates text, on {' and '.join(generate.ROUTES)}, not {path}"
-            raise RequestError(Code.UNIMPLEMENTED, message)
-        return await generate.generate(http, client, target, body)
+    async def _describe(self, http: web.Request, client: Client, name: str) -> web.Response:
+        cards = list_models(client)
+        if name and name not in cards:
+            raise unknown_model(client, name)
+        response = json_response(cards[name] if name else {"object": "list", "data": list(cards.values())})
+        if "origin" in http.headers and not client.service.config.listen.allowed_origins:
+            with suppress(RequestError):  # a page that may read a server's list may read ours
+                theirs = (await self._ask_about_origin(http, MODELS)).headers
+                response.headers.extend(pair for pair in theirs.items() if pair[0].startswith(cors.PREFIX))
+        return response
+
+    async def _ask_about_origin(self, http: web.Request, path: str) -> web.StreamResponse:
+        """A browser's preflight has no key, so nothing but its question goes to a server."""
+        asked = {
+            name: value for name, value in http.headers.items() if name.lower().startswith(("origin", cors.PREFIX))
+        }
+        client = Client(self._gate, None, asked)
+        targets = _servers_with(client, http.headers.get(f"{cors.PREFIX}request-method", "GET"), path)
+        if not targets:
+            raise RequestError(Code.PERMISSION_DENIED, "pages may call this router only from `listen.allowed_origins`")
+        return await forward(http, client, targets[0], path, {}, b"")
 
 
-def _describe(client: Client, name: str) -> web.Response:
-    cards = list_models(client)
-    if name and name not in cards:
-        raise unknown_model(client, name)
-    return json_response(cards[name] if name else {"object": "list", "data": list(cards.values())})
+async def _serve(http: web.Request, client: Client, path: str) -> web.StreamResponse:
+    known, reads = path in METHODS, http.method in ("GET", "HEAD")
+    targets = [] if known and not reads else _servers_with(client, http.method, path)
+    data = b"" if reads else await read_body(http)
+    unread = reads or path in LOADING or not (known or data)
+    form = (path in MEDIA or not known) and http.content_type == FORM
+    body: dict[str, Any] = {} if unread else read_form(data, http.headers["content-type"]) if form else parse_json(data)
+    name = body.get("model", http.query.get("model") if http.query_string else None)
+    target = targets[0] if targets and name is None else find_model(client, name)
+    if not known and not any(target.pool is other.pool for other in targets):
+        raise _closed(http.method, path)
+    if path in LOADING and client.has_adapter_list:
+        raise RequestError(Code.PERMISSION_DENIED, f"this API key may use only some adapters, and so not {path}")
+    if target.pool.plan.engine == "openai":
+        return await forward(http, client, target, path, body, data if unread else None, form)
+    if path == "/detokenize":
+        return await generate.detokenize(target, body)
+    if path not in generate.ROUTES:
+        message = f"model {target.pool.name!r} only generates text, on {' and '.join(generate.ROUTES)}, not {path}"
+        raise RequestError(Code.UNIMPLEMENTED, message)
+    return await generate.generate(http, client, target, body)
+
+
+def _servers_with(client: Client, method: str, path: str) -> list[Target]:
+    """The client's models on OpenAI servers that have the route open, the ready ones first."""
+    pools = [p for p in client.service.pools.values() if p.plan.engine == "openai" and client.may_use(p.name)]
+    if path not in METHODS:
+        forms = (path, f"{method} {path}") if _PLAIN_PATH.fullmatch(path) else ()
+        pools = [p for p in pools if any(fnmatchcase(f, route) for route in p.plan.settings.open_routes for f in forms)]
+        if not pools:
+            raise _closed(method, path)
+    return [Target(pool) for pool in sorted(pools, key=lambda pool: not pool.ready)]
+
+
+def _closed(method: str, path: str) -> RequestError:
+    why = "it is not a known inference route. To pass it to a model's servers, add it to that model's `open_routes`"
+    return RequestError(Code.NOT_FOUND, f"{quote(f'{method} {path}')} is closed: {why}")

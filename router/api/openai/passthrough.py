@@ -6,18 +6,17 @@ from typing import Any
 from aiohttp import web
 
 from router.api.access import REQUEST_ID_HEADER, WORKER_HEADER, Client
-from router.api.admit import admit, choose_adapter
+from router.api.admit import Size, admit, choose_adapter
 from router.api.openai.errors import error_event
 from router.api.openai.passthrough_fields import check_fields, take_adapter_name, take_priority
 from router.api.openai.passthrough_size import answers_of, size_of
 from router.api.outbox import Outbox
 from router.api.web import EventResponse, stream
 from router.core.errors import RequestError
-from router.core.passthrough import CHAT, COMPLETIONS, RESPONSES, OpenAiCall
+from router.core.passthrough import OpenAiCall
 from router.dispatch.service import Target
-
-# The POST routes that pass through. None of them changes a server.
-ROUTES = (COMPLETIONS, CHAT, RESPONSES, "/v1/embeddings", "/v1/rerank", "/v1/score", "/tokenize", "/detokenize")
+from router.protocols.openai_fields import ADAPTER_HEADER
+from router.protocols.openai_routes import MESSAGES, METHODS, NO_GPU
 
 
 class _Answer:
@@ -36,26 +35,44 @@ class _Answer:
         self._outbox.close(error if ending is None else None)
 
 
-async def forward(http: web.Request, client: Client, target: Target, body: dict[str, Any]) -> web.StreamResponse:
-    pool, route, outbox = target.pool, http.path, Outbox()
+async def forward(
+    http: web.Request,
+    client: Client,
+    target: Target,
+    route: str,
+    body: dict[str, Any],
+    unread: bytes | None,
+    form: bool = False,
+) -> web.StreamResponse:
+    """`unread` is a body that goes on as it came, in place of `body`."""
+    pool, outbox, query = target.pool, Outbox(), http.rel_url.raw_query_string
     caller = client.caller(priority=take_priority(client, body))
-    check_fields(body)
+    name = take_adapter_name(target, body, client.headers.get(ADAPTER_HEADER))
+    check_fields(body, dict(http.query) if query else {})
     caller.cache_salt = body.get("cache_salt") or caller.cache_salt
-    name = take_adapter_name(target, body)
     adapter = await choose_adapter(client, target, {"lora_name": name}) if name or target.adapter else None
-    size = size_of(route, body, http.content.total_bytes)
+    # On a route that we do not know, a call that names no model is taken to be about the server itself.
+    light = unread is not None or route in NO_GPU or not (route in METHODS or adapter or "model" in body)
+    size = Size() if light else size_of(route, body)
+    size.size_bytes = http.content.total_bytes
     call = OpenAiCall(
         route=route,
         fields=body,
         model=body.get("model") or pool.name,
         reader=outbox,
-        query=f"?{query}" if (query := http.rel_url.raw_query_string) else "",
-        headers=client.passed_headers(REQUEST_ID_HEADER),
+        query=query and f"?{query}",
+        headers=client.passed_headers(REQUEST_ID_HEADER, ADAPTER_HEADER),
         answers=answers_of(body, size),
         exact=bool(target.model),
         check_adapter=partial(client.check, pool.name),
+        method=http.method.replace("HEAD", "GET"),
+        unread=unread,
+        form=form,
     )
-    live = pool.submit(admit(target, caller, call, adapter, size), _Answer(call, outbox))
+    request = admit(target, caller, call, None if light else adapter, size)  # an adapter has its model's tokenizer
+    request.light = call.light = light
+    request.movable = route in METHODS or not light  # what may change one server must not go on to the next
+    live = pool.submit(request, _Answer(call, outbox))
     try:
         try:
             first = await outbox.next()
@@ -68,6 +85,12 @@ async def forward(http: web.Request, client: Client, target: Target, body: dict[
             return web.Response(status=call.head.status, headers=headers, body=first)
         events = EventResponse(headers=headers)
         events.headers["X-Accel-Buffering"] = "no"  # or an NGINX in front holds tokens back
-        return await stream(http, events, first, outbox, error_event)
+        return await stream(http, events, first, outbox, partial(_tell_error, http, events, route))
     finally:
         live.cancel()
+
+
+def _tell_error(http: web.Request, response: web.StreamResponse, route: str, error: RequestError) -> bytes:
+    if response.content_type != "text/event-stream" and http.transport:
+        http.transport.close()  # audio has no place for an error, so its client must see the body cut
+    return (b"event: error\n" if route == MESSAGES else b"") + error_event(error)  # Anthropic's SDK goes by that name

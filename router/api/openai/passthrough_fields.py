@@ -1,61 +1,93 @@
 """The fields of a call that may not reach a server as they are."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from router.api.access import Client
 from router.api.admit import ADAPTER_FIELD
+from router.api.web import parse_json
 from router.core.errors import invalid, quote
 from router.dispatch.service import Target
+from router.protocols.openai_fields import (
+    HOLDING_MEDIA,
+    INNER_PARTS,
+    MEDIA,
+    OPTIONS,
+    PRIORITIES,
+    STORED,
+    URL_PARTS,
+    USUAL,
+)
 
 _BY_NAME = "give the adapter's name as 'model'"
-_ONE_SERVER = "what one server stores, the next does not have; send the whole conversation"
-_REFUSED = {
-    "lora_request": f"it names a path on the server; {_BY_NAME}",
-    "prompt_adapter_request": "it names a path on the server",
-    "previous_response_id": _ONE_SERVER,
-    "background": _ONE_SERVER,
-}
 _NAMING = ("lora_name", "lora_path")  # SGLang takes a name in the second
-_MEDIA = ("image_url", "video_url", "audio_url", "file_url", "image", "video", "audio")
-_HOLDING_MEDIA = ("messages", "input", "query", "documents", "text_1", "text_2", "data_1", "data_2", "queries")
 
 
-def check_fields(body: dict[str, Any]) -> None:
-    for name, value in body.items():
-        refused = name in _REFUSED or (ADAPTER_FIELD.search(name) and name not in ("lora", *_NAMING))
-        if refused and value is not None and value is not False:
-            raise invalid(f"{quote(name)} is not passed on to servers: {_REFUSED.get(name, _BY_NAME)}")
+def check_fields(body: dict[str, Any], query: dict[str, str]) -> None:
+    """Comes after `take_adapter_name`, so any other field that is named for an adapter would be ignored."""
     if not isinstance(body.get("stream"), bool | None):
         raise invalid(f"'stream' must be true or false, not {quote(body['stream'])}")
     if not isinstance(body.get("cache_salt"), str | None):
         raise invalid(f"'cache_salt' must be a string, not {quote(body['cache_salt'])}")
-    parts = [body[name] for name in _HOLDING_MEDIA if name in body]
-    while parts:
-        if isinstance(part := parts.pop(), list):
-            parts += (item for item in part if isinstance(item, list | dict))
-        elif isinstance(part, dict):
-            parts += (part[name] for name in ("content", "output") if name in part)
-            for name in part.keys() & _MEDIA:
-                _check_media(name, part[name])
+    all_options = list(_objects([body, query] if query else [body], OPTIONS))
+    for options in all_options:
+        for name in options.keys() - USUAL:
+            if (value := options[name]) is None or value is False or (name == "lora" and options is body):
+                continue
+            if name in OPTIONS and isinstance(value, str) and "{" in value:  # a form's options are JSON in a string
+                all_options += _objects([parse_json(value.encode())], OPTIONS)
+            elif why := _why_refused(name):
+                raise invalid(f"{quote(name)} is not passed on to servers: {why}")
+    held = [options[name] for options in all_options for name in HOLDING_MEDIA.intersection(options)]
+    for part in [*all_options, *_objects(held, INNER_PARTS)]:
+        for name in MEDIA.intersection(part):
+            _check_media(name, part[name])
+        if part.get("type") in URL_PARTS:
+            _check_media("url", part.get("url"))
+
+
+def _why_refused(name: str) -> str | None:
+    if name in STORED:
+        return "what one server stores, the next does not have; send the whole conversation"
+    return _BY_NAME if ADAPTER_FIELD.search(name) else "it names a server's file" if name.endswith("_path") else None
+
+
+def _objects(left: list[Any], within: frozenset[str]) -> Iterator[dict[str, Any]]:
+    """The objects in a list, which is used up, and those in their fields of these names, to any depth."""
+    while left:
+        if isinstance(item := left.pop(), dict):
+            yield item
+            left += [item[name] for name in within.intersection(item)]
+        elif isinstance(item, list):
+            left += [each for each in item if isinstance(each, list | dict)]
 
 
 def _check_media(name: str, value: object) -> None:
     """SGLang and trtllm-serve open anything else as a file of their own."""
-    for item in value if isinstance(value, list) else [value]:
-        url = item.get("url") if isinstance(item, dict) else item
-        if url is not None and not (isinstance(url, str) and url.startswith(("http://", "https://", "data:"))):
-            raise invalid(f"'{name}' must be an http, https or data URL, not {quote(url)}")
+    left = [value]
+    while left:
+        if isinstance(item := left.pop(), list):
+            left += item
+        elif isinstance(item, dict):
+            left += (item.get("url"), item.get("content") if item.get("format") in ("path", "url") else None)
+            left += [data] if isinstance(data := item.get("data"), str) and data.startswith("file:") else []
+        elif isinstance(item, str) and not item.startswith(("http://", "https://", "data:")):
+            raise invalid(f"'{name}' must be an http, https or data URL, not {quote(item)}")
 
 
 def take_priority(client: Client, body: dict[str, Any]) -> int:
     """With a key the field is the router's, and 0 is unset. Without one it is the server's, on the server's scale."""
-    priority = body.pop("priority", None) if client.has_key else None
+    if not client.has_key:
+        return 0
+    priority = body.get("priority")
+    for options in _objects([body], OPTIONS):
+        for name in PRIORITIES:
+            options.pop(name, None)
     return priority if isinstance(priority, int) and priority > 0 else 0
 
 
-def take_adapter_name(target: Target, body: dict[str, Any]) -> str | None:
-    """Removes the fields that give it, since each server is told in its own way."""
-    name = None
+def take_adapter_name(target: Target, body: dict[str, Any], name: str | None) -> str | None:
+    """Removes the fields that give it, since each server is told in its own way. `name` is from a header."""
     for field in _NAMING:
         if (given := body.pop(field, None)) is not None:
             if not isinstance(given, str) or given != (name or given):

@@ -5,16 +5,19 @@ from typing import Any
 
 from router.api.admit import Size
 from router.core.json import to_json
-from router.core.passthrough import CHAT, COMPLETIONS, RESPONSES
+from router.protocols.openai_fields import LIMITS, PROMPTS
+from router.protocols.openai_routes import GENERATING, MEDIA, METHODS
 
 _UNSTATED_MAX_TOKENS = 1024
 _MEDIA_CHARACTERS = 2048  # an image counts as about 500 tokens, whatever its size in bytes
 
 
-def size_of(route: str, body: dict[str, Any], size_bytes: int) -> Size:
-    size = Size(_prompts(route, body), max_tokens=1, cached=False, size_bytes=size_bytes, route=route)
-    if route in (COMPLETIONS, CHAT, RESPONSES):
-        stated = _count(body, "max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
+def size_of(route: str, body: dict[str, Any]) -> Size:
+    if route in MEDIA or route not in METHODS:
+        return Size()  # its text says nothing of its work
+    size = Size(_prompts(route, body), max_tokens=1, cached=False, route=route)
+    if route in GENERATING:
+        stated = _count(body, *LIMITS) or _count(body.get("sampling_params"), *LIMITS)
         size.max_tokens, size.rows, size.cached = stated or _UNSTATED_MAX_TOKENS, len(size.prompts), True
     size.sequences = max(answers_of(body, size), _count(body, "best_of"))
     size.watched = bool(body.get("stream"))
@@ -25,15 +28,17 @@ def answers_of(body: dict[str, Any], size: Size) -> int:
     return size.rows * (_count(body, "n") or 1)
 
 
-def _count(body: dict[str, Any], *names: str) -> int:
-    return next((value for name in names if type(value := body.get(name)) is int and value > 0), 0)
+def _count(options: Any, *names: str) -> int:
+    values = map(options.get, names) if isinstance(options, dict) else ()
+    return next((value for value in values if type(value) is int and value > 0), 0)
 
 
 def _prompts(route: str, body: dict[str, Any]) -> list[str | list[int]]:
-    if route == RESPONSES or "messages" in body:
+    if route.endswith("/responses") or "messages" in body:
         tools = to_json(body["tools"]).decode() if body.get("tools") else ""
-        return [tools + "".join(_texts([body.get("instructions"), body.get("messages") or body.get("input")]))]
-    given = body.get("prompt") or body.get("input") or body.get("documents") or ""
+        system = body.get("instructions") or body.get("system")
+        return [tools + "".join(_texts([system, body.get("messages") or body.get("input")]))]
+    given: Any = next(filter(None, map(body.get, PROMPTS)), "")
     prompts = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
     return [prompt if isinstance(prompt, str) or _is_tokens(prompt) else "" for prompt in prompts]
 

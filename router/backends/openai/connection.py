@@ -24,14 +24,14 @@ class Connection:
     def __init__(self, address: str, api_key: str | None) -> None:
         url = self._url = URL(address)
         self._root = url.raw_path.rstrip("/").removesuffix("/v1")
-        own = {"host": url.host_port_subcomponent, "content-type": "application/json", "accept-encoding": "identity"}
+        own = {"host": url.host_port_subcomponent, "accept-encoding": "identity"}
         if api_key:
             own["authorization"] = f"Bearer {api_key}"
         elif url.user:
             login = b64encode(f"{url.user}:{url.password or ''}".encode())
             own["authorization"] = f"Basic {login.decode()}"
         self._tls = ssl.create_default_context() if url.scheme == "https" else None
-        self._replaced = set(own)
+        self._replaced = {*own, "content-type"}
         self._own_headers = "".join(f"{name}: {value}\r\n" for name, value in own.items())
         self._idle: dict[Wire, float] = {}  # -> since when; the latest is last
 
@@ -39,12 +39,13 @@ class Connection:
         while self._idle:
             self._idle.popitem()[0].close()
 
-    async def send(self, path: str, body: object = None, headers: Sequence[tuple[str, str]] = ()) -> Wire:
-        """A POST if it has a body. Raises Lost if no answer begins. The caller releases or closes the wire."""
-        method, data = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
+    async def send(
+        self, method: str, path: str, headers: Sequence[tuple[str, str]], data: bytes, kind: str = "application/json"
+    ) -> Wire:
+        """Raises Lost if no answer begins. The caller releases or closes the wire."""
         passed = "".join([f"{name}: {value}\r\n" for name, value in headers if name not in self._replaced])
-        head = f"{method} {self._root}{path} HTTP/1.1\r\n{self._own_headers}{passed}content-length: {len(data)}\r\n\r\n"
-        request = head.encode(errors="surrogateescape") + data
+        head = f"{method} {self._root}{path} HTTP/1.1\r\n{self._own_headers}{passed}content-type: {kind}\r\n"
+        request = b"%bcontent-length: %d\r\n\r\n%b" % (head.encode(errors="surrogateescape"), len(data), data)
         for again in (False, True):  # the server may have closed an idle connection just as we used it
             wire = (not again and self._reuse()) or await self._connect(suspect=again)
             try:
@@ -56,7 +57,9 @@ class Connection:
         raise Lost("it gave no answer")
 
     async def fetch(self, path: str, body: object = None, headers: Sequence[tuple[str, str]] = ()) -> tuple[int, bytes]:
-        wire = await self.send(path, body, headers)
+        """A POST if it has a body."""
+        method, data = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
+        wire = await self.send(method, path, headers, data)
         try:
             return wire.status, await wire.read()
         finally:

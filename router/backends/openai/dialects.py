@@ -14,11 +14,11 @@ from router.backends.openai.loader import PREFIX, loaded_name
 from router.backends.server import Lost, Unable
 from router.core.adapter import Adapter
 from router.core.errors import Code, invalid, quote
+from router.core.json import convert
 from router.core.messages import ServerLimits
 from router.core.passthrough import CHAT, COMPLETIONS, OpenAiCall
 from router.core.request import Caller
-
-EMBEDDINGS = "/v1/embeddings"
+from router.protocols import openai_routes as routes
 
 _ROUTER = "trtllm-router"
 _KINDS = {  # by `owned_by`
@@ -80,11 +80,13 @@ class Offer:
     limits: ServerLimits = field(default_factory=ServerLimits)
 
 
-async def read_offer(connection: Connection, kind: str | None, before: Offer | None) -> Offer:
+async def read_offer(connection: Connection, kind: str | None, before: Offer | None, healthy: bool) -> Offer:
     """`before` is the last one, if the server has been in service ever since."""
     status, body = await connection.fetch("/v1/models")
     if status in (401, 403):
         raise Lost(f"it answered /v1/models with {status}; set `api_key` to the server's key")
+    if status == 404 and healthy and kind in (None, "trtllm-serve"):
+        return Offer(kind)  # the front of trtllm-serve's disaggregated servers lists no models
     cards = _decode("/v1/models", status, body, _Listing).data
     offer = Offer(kind or (_KINDS.get(cards[0].owned_by or "") if cards else None))
     if models := [card for card in cards if not card.parent]:
@@ -138,26 +140,37 @@ def translate(call: OpenAiCall, adapter: Adapter | None, caller: Caller, offer: 
     if call.exact and call.model not in offer.models:
         raise Unable(Code.NOT_FOUND, f"the server does not have the model {quote(call.model)}")
     base = call.model if call.model in offer.models or not offer.models else offer.models[0]
-    fields = call.fields | {"model": base}
+    route = call.route
+    has_model = route in routes.METHODS or "model" in call.fields
+    fields = call.fields | ({"model": base} if has_model else {})
+    if offer.numbered and route in routes.LLAMA_APPLYING_ALL:
+        raise Unable(Code.INVALID_ARGUMENT, f"llama.cpp would apply all its adapters on {route}; use {CHAT}")
     if adapter:
         if not _applies_adapters(offer, call.route):
             raise _unable(adapter, f"this server is not known to apply one on {call.route}")
         fields |= _from_catalogue(adapter, kind) if adapter.weights else _from_server(call, adapter, offer)
-    if "lora" in fields or offer.numbered:
+    if "lora" in fields or (offer.numbered and not call.light):
         fields["lora"] = _scales(call, fields.get("lora", []), offer)
+    if kind == "sglang" and route in routes.SGLANG_NATIVE:
+        del fields["model"]
+    if call.light or call.form:
+        return fields
     # These run the lowest number first, as we do. Others go the other way, or by a flag that we cannot see.
     if caller.passes_priority and kind in ("vllm", _ROUTER):
         fields["priority"] = caller.priority
     # trtllm-serve refuses fields that it does not know, and knows this one in chat only.
-    if caller.cache_scope and (kind in ("vllm", "sglang", _ROUTER) or (kind == "trtllm-serve" and call.route == CHAT)):
-        fields["cache_salt"] = caller.cache_scope
+    if caller.cache_scope and (kind in ("vllm", "sglang", _ROUTER) or (kind == "trtllm-serve" and route == CHAT)):
+        salt: dict[str, Any] = {"cache_salt": caller.cache_scope}
+        if route == routes.VERTEX:
+            salt = {"parameters": convert(fields.get("parameters") or {}, dict[str, Any], "'parameters'") | salt}
+        fields |= salt
     return fields
 
 
 def _applies_adapters(offer: Offer, route: str) -> bool:
-    if offer.kind == "sglang" and route == EMBEDDINGS:  # older releases ignore `lora_path` there
+    if offer.kind == "sglang" and route in routes.SGLANG_EMBEDDINGS:  # older releases ignore `lora_path` there
         return not [0, 1] <= [int(part) for part in re.findall(r"\d{1,9}", offer.limits.version)[:3]] < [0, 5, 9]
-    return offer.kind in _BY_MODEL_NAME or route in (COMPLETIONS, CHAT)
+    return offer.kind in _BY_MODEL_NAME or route in routes.TAKING_ADAPTERS.get(offer.kind, (COMPLETIONS, CHAT))
 
 
 def _from_catalogue(adapter: Adapter, kind: str | None) -> dict[str, Any]:
@@ -195,6 +208,8 @@ def _scales(call: OpenAiCall, wanted: object, offer: Offer) -> list[dict[str, fl
         if number not in offer.numbered:
             message = f"'lora' has the id {quote(number)}, which the server lacks; give the adapter's name as 'model'"
             raise Unable(Code.INVALID_ARGUMENT, message)
+        if scale and call.route not in routes.TAKING_ADAPTERS["llama.cpp"]:
+            raise Unable(Code.INVALID_ARGUMENT, f"llama.cpp ignores 'lora' on {call.route}; leave it out")
         if scale:
             call.check_adapter(offer.numbered[number])
     return [{"id": number, "scale": scales.get(number, 0.0)} for number in offer.numbered]

@@ -115,7 +115,7 @@ class Relay:
         self._continuation = rest
         self.hides_ids = fields.get("return_token_ids") != call.fields.get("return_token_ids")
         self._hides_usage = fields.get("stream_options") != call.fields.get("stream_options")
-        self.rename = _renaming(fields["model"], call.model)
+        self.rename = _renaming(fields.get("model", call.model), call.model)
         self._part = b""  # of an event
         # Events with no text wait for one that has some. Until the first token, that lets the request start again,
         # and after it, a resumed answer can take back the tokens of a half-made character.

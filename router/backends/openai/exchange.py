@@ -10,13 +10,17 @@ from router.backends.openai.dialects import translate
 from router.backends.openai.events import Relay, ServerError, usage_of
 from router.backends.openai.health import Health
 from router.backends.openai.loader import Loader
+from router.backends.openai.other_streams import OtherRelay
 from router.backends.openai.resume import CannotContinue, Continuation
 from router.backends.openai.transcript import Transcript
 from router.backends.openai.wire import Wire
 from router.backends.server import Exchange, Lost
 from router.backends.watchdog import Phase
 from router.core.errors import Code, RequestError
+from router.core.json import to_json
 from router.core.passthrough import Head, end_to_end
+from router.protocols.multipart import write_form
+from router.protocols.openai_routes import OPENAI_STREAMS
 
 _HEALTH_S = 2.0
 _CODES = {  # for the counts and the log; the client gets the server's own answer
@@ -85,12 +89,14 @@ class OpenAiExchange(Exchange):
             if rest := Continuation(transcript, fields) if transcript.begun else None:
                 fields = await rest.request(connection)
             self._hang_up()
-            wire = self._wire = await connection.send(call.route + call.query, fields, headers)
+            body = write_form(fields) if call.form else (to_json(fields) if call.unread is None else call.unread,)
+            wire = self._wire = await connection.send(call.method, call.route + call.query, headers, *body)
             if wire.status == 404 and to_load and not again:
                 loader.forget(fields["model"])  # it has restarted, and lost the adapter
                 continue
+            kind = Relay if call.route in OPENAI_STREAMS else OtherRelay
             try:
-                return await self._answer(attempt, transcript, wire, Relay(attempt, transcript, fields, rest))
+                return await self._answer(attempt, transcript, wire, kind(attempt, transcript, fields, rest))
             except RequestError:
                 if again or not (call.ending or b"").startswith(IDS_REFUSED):
                     raise
@@ -101,7 +107,12 @@ class OpenAiExchange(Exchange):
         health.answered(status)
         if status in (502, 503) or (status == 429 and attempt.move_on()):
             raise Lost(f"it answered {status}", suspect=status != 429)
-        streamed = status == 200 and wire.header("content-type").lower().startswith("text/event-stream")
+        kind = wire.header("content-type").lower().partition(";")[0].strip()
+        streamed, opaque = kind == "text/event-stream", False
+        if isinstance(relay, OtherRelay) and not streamed and kind != "application/json":  # such as audio
+            opaque = relay.opaque = True
+            streamed, relay.rename = not wire.header("content-length"), None
+        streamed &= status == 200
         if transcript.begun and not streamed:
             refusal = CannotContinue(f"the next server answered {status}")
             raise ServerError(refusal.code, refusal.message) if status in (500, 504) else refusal
@@ -121,11 +132,13 @@ class OpenAiExchange(Exchange):
             if status >= 300:
                 code = _CODES.get(status, Code.INVALID_ARGUMENT if status < 500 else Code.INTERNAL)
                 raise (ServerError if status in (500, 504) else RequestError)(code, f"the server answered {status}")
-            if b'"finish_reason":"abort"' in body:
+            if b'"finish_reason":"abort"' in body and not opaque:
                 call.ending = None
                 raise Lost("it aborted the request")
+            if call.light:  # it is no sign of progress: a server whose engine hangs can still tokenise
+                return
             health.progressed = True
-            transcript.usage = usage_of(body)
+            transcript.usage = relay.usage_of(body) if isinstance(relay, OtherRelay) else usage_of(body)
         if usage := transcript.usage:
             if usage.prompt_tokens:
                 attempt.count_prompt(usage.prompt_tokens)

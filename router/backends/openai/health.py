@@ -5,13 +5,14 @@ from contextlib import suppress
 
 from router.backends.base import Attempt, Watcher
 from router.backends.openai.connection import Connection
-from router.backends.openai.dialects import EMBEDDINGS, Offer, read_offer
+from router.backends.openai.dialects import Offer, read_offer
 from router.backends.openai.limits import read_limits
 from router.backends.openai.loader import Loader
 from router.backends.server import Exchange, Lost, ServerHealth
 from router.backends.watchdog import CHECK_S, Phase
 from router.config.schema import Model
 from router.core.passthrough import COMPLETIONS
+from router.protocols.openai_routes import EMBEDDINGS
 
 _PROBE_S = 1.0
 _PROBES_PER_LISTING = 3
@@ -74,7 +75,7 @@ class Health(ServerHealth):
         if status >= 500:
             raise Lost(f"it answered {path} with {status}")
         if listing_due or status != 200 or self.state != "up":
-            await self._read_offer()
+            await self._read_offer(healthy=status == 200)
         if self._doubted:
             self._start(self._try_a_token)
         else:
@@ -84,9 +85,9 @@ class Health(ServerHealth):
     def _passive_path(self) -> str:
         return "/ready" if self.offer.kind == "sglang" else "/health"  # SGLang's /health generates a token
 
-    async def _read_offer(self) -> None:
+    async def _read_offer(self, healthy: bool) -> None:
         before, returning = self.offer, self.state != "up"
-        offer = await read_offer(self._connection, self._settings.server, None if returning else before)
+        offer = await read_offer(self._connection, self._settings.server, None if returning else before, healthy)
         offer.limits, self.offer = before.limits, offer
         self._watcher.offers(frozenset(offer.models), frozenset(offer.adapters))
         if returning or offer.process != before.process:
