@@ -5,6 +5,7 @@ import dataclasses
 import math
 from array import array
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -50,6 +51,7 @@ class Generator:
         self.requests: list[Request] = []
         self._client, self._target, self._pool, self._caller = client, target, target.pool, caller
         self._names = names
+        self._needs_ids = False
         self._entries_left = _MOST_ENTRIES
         self._held: list[Adapter] = []
 
@@ -66,6 +68,7 @@ class Generator:
         raise invalid(f"'{self._names.get(field, field)}' {problem}")
 
     def need_ids(self, field: str) -> None:
+        self._needs_ids = True
         if not self.language.gives_ids:
             self.refuse(field, "needs the answer's token ids, which this model's servers do not give")
 
@@ -144,6 +147,8 @@ class Generator:
         request = admit(self._target, self._caller, body, adapter, size)
         if not pool.encoder:
             body.headers = self._client.passed_headers(REQUEST_ID_HEADER)
+            body.needs_ids, body.names = self._needs_ids, self._names
+            body.check_adapter = partial(self._client.check, pool.name)
         # Our workers cut all of an answer into slices, and Triton's backend as much of it as can be resumed.
         least = sampling.max_tokens - 1 if pool.encoder else SLICE_TOKENS if pool.plan.engine == "triton" else math.inf
         # An answer may have to wait between slices, which a `pause_s` of 0 forbids.
@@ -176,7 +181,8 @@ class Generator:
             self.refuse("min_tokens", f"is {quote(sampling.min_tokens)}, above the most tokens ({sampling.max_tokens})")
 
     def _check_tokens(self, prompt: list[int], sampling: Sampling) -> None:
-        lists = {"prompt": [prompt], "end_ids": [sampling.end_ids], "logit_bias": [list(sampling.logit_bias)]}
+        end_ids = [] if sampling.end_ids == self.end_ids else sampling.end_ids  # the model's own need no check
+        lists = {"prompt": [prompt], "end_ids": [end_ids], "logit_bias": [list(sampling.logit_bias)]}
         size = self.limits.vocab_size
         for field, words in (lists | {"stop_ids": sampling.stop_ids, "bad_ids": sampling.bad_ids}).items():
             for ids in words:

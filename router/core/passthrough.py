@@ -40,6 +40,21 @@ class Reader(Protocol):
         """For what is no part of the answer, such as a keep-alive ping."""
 
 
+class _NoReader:
+    """For a call that the router reads itself."""
+
+    full = False
+
+    async def room(self) -> None:
+        pass
+
+    def put(self, message: bytes) -> None:
+        pass
+
+
+NO_READER: Reader = _NoReader()
+
+
 class Head(NamedTuple):
     status: int
     headers: Headers

@@ -3,8 +3,8 @@
 import hashlib
 import math
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import msgspec
@@ -52,6 +52,9 @@ class Generate:
     model: str = ""  # which of an existing server's models; "" is its usual one
     fingerprint: tuple[int, ...] = ()  # of the tokenizer that made the prompt
     headers: Sequence[tuple[str, str | bytes]] = ()  # the client's, for an existing server
+    needs_ids: bool = False  # if not, a Delta's tokens may tell only how many there were
+    names: Mapping[str, str] = field(default_factory=dict)  # the client's for the fields of Sampling, for messages
+    check_adapter: Callable[[str], None] = lambda name: None  # raises unless the client may use it
 
 
 @dataclass(slots=True)

@@ -4,8 +4,11 @@ import asyncio
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
+from random import random
+from typing import TypeVar
 
 from router.adapters.catalogue import Catalogue
 from router.backends.base import Backend
@@ -19,7 +22,7 @@ from router.dispatch.live import LiveRequest, deadline_passed
 from router.dispatch.totals import Totals
 from router.dispatch.worker import Worker
 from router.model.encoder import Encoder
-from router.model.language import LanguageModel
+from router.model.language import LanguageModel, no_tokenizer
 from router.plan import ModelPlan
 from router.scheduling.scheduler import TICK_S, Scheduler
 from router.scheduling.ticket import Ticket
@@ -29,6 +32,8 @@ from router.tasks import Tasks
 _MOST_RETRIES, _RETRIES_EARNED = 10_000.0, 0.5
 _MOST_RECENT_ADAPTERS = 16_384
 _MOST_LIGHT = 32  # on one server. More take the queue, so that a flood of them cannot crowd out its health probes
+
+T = TypeVar("T")
 
 
 class Pool:
@@ -76,9 +81,9 @@ class Pool:
     def ready(self) -> bool:
         return self._unready_since_s is None
 
-    def backends(self, model: str = "") -> list[Backend]:
+    def backends(self, model: str = "", shuffled: bool = False) -> list[Backend]:
         """Those of the workers that are up, and have the model if one is named. The ready ones come first."""
-        workers = sorted(self.workers.values(), key=lambda worker: bool(worker.cordons))
+        workers = sorted(self.workers.values(), key=lambda worker: (bool(worker.cordons), shuffled and random()))
         return [w.backend for w in workers if w.load and w.backend and (not model or w.id in self.offering(model))]
 
     def offering(self, name: str) -> frozenset[str]:
@@ -101,10 +106,27 @@ class Pool:
         """What a Generate may ask of the pool. `model` is one of an existing server's."""
         if known := self._language_models.get(model):
             return known
+        language = await self._ask_any(self.backends(model), lambda backend: backend.language_model(model))
+
+        async def encode(text: str, add_special_tokens: bool) -> list[int]:
+            """Any server with the same tokenizer will do, so they share the work and one may fail."""
+
+            async def on(backend: Backend) -> list[int]:
+                if (own := await backend.language_model(model)).fingerprint != language.fingerprint:
+                    raise no_tokenizer("they do not all have the same one")
+                return await own.encode(text, add_special_tokens)
+
+            return await self._ask_any(self.backends(model, shuffled=True), on)
+
+        return self._language_models.setdefault(
+            model, language if language.tokenizer else replace(language, encode=encode)
+        )
+
+    async def _ask_any(self, backends: list[Backend], ask: Callable[[Backend], Awaitable[T]]) -> T:
         refusal = None
-        for backend in self.backends(model):
+        for backend in backends:
             try:
-                return self._language_models.setdefault(model, await backend.language_model(model))
+                return await ask(backend)
             except RequestError as error:
                 refusal = refusal or error
         raise refusal or self.unavailable()

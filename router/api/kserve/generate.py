@@ -62,7 +62,9 @@ class GenerateModel:
     async def index(self) -> list[pb.RepositoryIndexResponse.ModelIndex]:
         pool, client = self._pool, self._client
         names = [name for name, owner in client.service.names.items() if owner is pool]
-        names += [name for name in pool.catalogue.names() if client.may_use(pool.name, name) and name not in names]
+        names += sorted({name for worker in pool.workers.values() for name in worker.models} - {*names})
+        adapters = {*pool.catalogue.names(), *(name for worker in pool.workers.values() for name in worker.adapters)}
+        names += sorted(name for name in adapters - {*names} if client.may_use(pool.name, name))
         state = {"state": "READY"} if pool.ready else {"state": "UNAVAILABLE", "reason": "no worker is ready"}
         return [pb.RepositoryIndexResponse.ModelIndex(name=name, version=VERSION, **state) for name in names]
 

@@ -53,6 +53,11 @@ class GivenIds(Struct, forbid_unknown_fields=True):
     prompt_token_ids: list[int]
 
 
+class Text(Struct):
+    prompt: str
+    add_special_tokens: bool = True
+
+
 class Tokens(Struct):
     tokens: list[Annotated[int, Meta(ge=0, lt=2**32)]]
 

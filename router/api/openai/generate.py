@@ -9,7 +9,7 @@ from router.api.access import WORKER_HEADER, Client
 from router.api.answers import Answers
 from router.api.generation import Generator
 from router.api.openai.errors import error_event
-from router.api.openai.fields import ChatFields, CompletionFields, Tokens, read_fields
+from router.api.openai.fields import ChatFields, CompletionFields, Text, Tokens, read_fields
 from router.api.openai.replies import ChatReply, Choice, CompletionReply, Reply
 from router.api.openai.sampling import max_tokens, names_for_messages, read_sampling
 from router.api.web import EVENT_STREAM_HEADERS, EventResponse, json_response, stream
@@ -42,6 +42,14 @@ async def generate(http: web.Request, client: Client, target: Target, body: dict
         )
     finally:
         answers.cancel()
+
+
+async def tokenize(client: Client, target: Target, body: dict[str, Any]) -> web.Response:
+    """A router in front asks this for its clients of Triton's API."""
+    text = convert(body, Text, "the request")
+    async with Generator(client, target, client.caller(), {}) as generator:
+        tokens = await generator.tokenize(text.prompt, text.add_special_tokens)
+    return json_response({"tokens": tokens, "count": len(tokens)})
 
 
 async def detokenize(target: Target, body: dict[str, Any]) -> web.Response:

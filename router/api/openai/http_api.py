@@ -87,6 +87,8 @@ async def _serve(http: web.Request, client: Client, path: str) -> web.StreamResp
         raise RequestError(Code.PERMISSION_DENIED, f"this API key may use only some adapters, and so not {path}")
     if target.pool.plan.engine == "openai":
         return await forward(http, client, target, path, body, data if unread else None, form)
+    if path == "/tokenize":
+        return await generate.tokenize(client, target, body)
     if path == "/detokenize":
         return await generate.detokenize(target, body)
     if path not in generate.ROUTES:

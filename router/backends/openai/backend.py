@@ -8,14 +8,15 @@ from router.backends.base import Attempt, Progress, Watcher
 from router.backends.openai.connection import Connection
 from router.backends.openai.counts import Counts
 from router.backends.openai.exchange import OpenAiExchange, Server
+from router.backends.openai.generate import Completion, GenerateExchange
 from router.backends.openai.health import Health
+from router.backends.openai.language import read_language_model
 from router.backends.openai.loader import Loader
 from router.backends.openai.transcript import Transcript
 from router.backends.server import Lost, ServerBackend
 from router.core.adapter import Adapter
-from router.core.errors import Code, RequestError
 from router.core.passthrough import OpenAiCall
-from router.core.request import Request
+from router.core.request import Generate, Request
 from router.model.language import LanguageModel
 from router.plan import ModelPlan
 
@@ -27,10 +28,12 @@ class OpenAiBackend(ServerBackend):
         loader = Loader(connection)
         self.health: Health = Health(connection, watcher, plan.settings, loader, self.running)
         self._server = Server(connection, self.health, loader, Counts(connection))
+        self._settings = plan.settings
 
     @staticmethod
     def begin(request: Request) -> Progress:
-        return Transcript(cast(OpenAiCall, request.body))
+        body = request.body
+        return Completion(body) if isinstance(body, Generate) else Transcript(cast(OpenAiCall, body))
 
     async def run(self) -> None:
         try:
@@ -40,7 +43,10 @@ class OpenAiBackend(ServerBackend):
             self._server.connection.close()
 
     def start(self, attempt: Attempt) -> None:
-        OpenAiExchange(attempt, self.running, self._server)
+        if isinstance(attempt.request.body, Generate):
+            GenerateExchange(attempt, self, self._server)
+        else:
+            OpenAiExchange(attempt, self.running, self._server)
 
     async def try_adapter(self, adapter: Adapter) -> bool:
         if self.health.offer.kind == "vllm" and adapter.is_peft:
@@ -50,4 +56,4 @@ class OpenAiBackend(ServerBackend):
         return False
 
     async def _read_language_model(self, model: str) -> LanguageModel:
-        raise RequestError(Code.UNIMPLEMENTED, "OpenAI servers are reached through /v1/, and not Triton's API")
+        return await read_language_model(self._server.connection, self.health.offer, self._settings, model)

@@ -191,6 +191,7 @@ class Relay:
                     text, transcript.resumable = parsed, False  # the state of the server's parser is not in the ids
             if ids:
                 transcript.ids += ids
+                urgent |= not transcript.resumable  # trtllm-serve gives ids in place of text
             if text:
                 urgent = True
                 transcript.events += 1
