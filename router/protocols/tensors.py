@@ -4,6 +4,7 @@ import math
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 import ml_dtypes
@@ -49,6 +50,12 @@ def unpack(tensor: Any, raw: bytes) -> Array:
     if len(raw) != count * dtype.itemsize:
         raise invalid(f"{_name(tensor)} has {len(raw)} bytes, and its shape {shape} needs {count * dtype.itemsize}")
     return np.frombuffer(raw, dtype).reshape(shape)
+
+
+def word_list(words: list[list[int]]) -> list[list[int]] | None:
+    """TensorRT-LLM's form: a row of the words' tokens end to end, and one of where each word ends, padded with -1."""
+    tokens, ends = list(chain(*words)), list(accumulate(map(len, words)))
+    return [tokens, ends + [-1] * (len(tokens) - len(ends))] if words else None
 
 
 def read_outputs(response: pb.ModelInferResponse) -> dict[str, list[Any]]:

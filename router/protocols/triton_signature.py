@@ -10,6 +10,7 @@ from tritonclient.grpc import model_config_pb2
 from tritonclient.grpc import service_pb2 as pb
 
 from router.config.pbtxt import is_set
+from router.core.messages import OPTIONAL_FEATURES
 from router.protocols.tensors import DTYPES, add_input, pack
 from router.protocols.triton_schemas import INPUTS, PLATFORM
 
@@ -48,6 +49,25 @@ class Signature:
 
     def number(self, parameter: str) -> int | None:
         return int(text) if (text := self.parameters.get(parameter, "")).isdecimal() else None
+
+    def refused(self, knows_vocabulary: bool) -> dict[str, str]:
+        """The fields of Sampling that a TensorRT-LLM model with this config cannot honour, and why."""
+        refused = {}
+        if not self.takes_ids:
+            needs_ids = "logprobs", "min_tokens", "stop_ids", "skip_special_tokens"
+            refused = dict.fromkeys(needs_ids, "its servers give only text, without the special tokens of a tool call")
+            if "sampling_param_max_tokens" in self.inputs:
+                ignored = "seed", "presence_penalty", "frequency_penalty"
+                refused |= dict.fromkeys(ignored, "the llmapi backend's default sampler ignores it")
+        elif not self.is_routers_own:
+            if "guided_decoding_backend" not in self.parameters:
+                refused["guide"] = "set `guided_decoding_backend` in the servers' model config"
+            if not knows_vocabulary:  # a bias of the wrong length fails every request of the batch
+                refused["logit_bias"] = "the router must be able to read config.json in the servers' `gpt_model_path`"
+            if "top_p" not in self.parameters.get("decoding_mode", "top_p"):
+                refused["logprobs"] = "the servers' `decoding_mode` must allow top_p"
+        absent = [name for name in OPTIONAL_FEATURES if name not in self.fields]
+        return refused | dict.fromkeys(absent, "the servers' model has no input for it")
 
     def request(self, model: str, values: Mapping[str, Any]) -> pb.ModelInferRequest:
         """A request of one row, from values by field. Those that are None or have no input are left out."""

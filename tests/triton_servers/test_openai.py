@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from tests.openai_api.support import WEATHER, sdk, write_tool_model
+from tests.planning.models import write_engine
 from tests.support.files import write_adapter
 from tests.support.router import LENDING, serving, sim, wait_for
 from tests.support.triton_llm import ToyModel, llm_servers
@@ -34,9 +35,11 @@ def toy(folder):
 
 
 @contextmanager
-def behind(folder, count=1, settings=None, config=None, **options):
-    with llm_servers(folder, count, token_s=0.001, **options) as servers:
-        with serving({"llama": existing(servers, **settings or {})}, **config or {}) as router, sdk(router) as client:
+def behind(folder, count=1, pools=None, token_s=0.001, **options):
+    """`pools` has the settings of each model in the router's config."""
+    with llm_servers(folder, count, token_s=token_s, **options) as servers:
+        models = {name: existing(servers, **settings) for name, settings in (pools or {"llama": {}}).items()}
+        with serving(models, latency_targets=LENDING) as router, sdk(router) as client:
             yield servers, router, client
 
 
@@ -48,7 +51,7 @@ def pool(folder, tmp_path_factory):
     settings = {"adapters": {"dir": str(adapters), "gpu_slots": 1}}
     parameters = {"max_tokens_in_paged_kv_cache": 50_000, "enable_kv_cache_reuse": "true"}
     lengths = {"max_seq_len": CONTEXT, "max_input_len": LONGEST_PROMPT}
-    with behind(folder, 2, settings, {"latency_targets": LENDING}, parameters=parameters, **lengths) as all_three:
+    with behind(folder, 2, {"llama": settings}, parameters=parameters, **lengths) as all_three:
         yield all_three
 
 
@@ -93,6 +96,7 @@ def held(servers, tokens):
 
 @pytest.mark.parametrize("model", ["llama", "ensemble", "tensorrt_llm"])
 def test_a_completion_is_the_models_own(client, toy, model):
+    assert client.models.retrieve(model).id == model
     answer = complete(client, model=model)
     assert (answer.choices[0].text, answer.choices[0].finish_reason) == (toy.text(PROMPT, 30), "length")
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(toy.encode(PROMPT)), 30)
@@ -153,6 +157,8 @@ def test_adapters_answer_by_name(client):
 def test_what_the_server_cannot_do_is_refused_by_name(client):
     assert "min_p" in refusal(client, temperature=1, extra_body={"min_p": 0.1})
     assert "logprobs" in refusal(client, logprobs=2)
+    assert "logit_bias" in refusal(client, logit_bias={5: 1})
+    assert "cache_salt" in refusal(client, extra_body={"cache_salt": "mine"})
     assert "top_k" in refusal(client, temperature=1, extra_body={"top_k": 2000})
     assert f"to {LONGEST_PROMPT}" in refusal(client, prompt=[5] * (LONGEST_PROMPT + 1))
     with pytest.raises(openai.BadRequestError, match=r"response_format.*guided_decoding_backend"):
@@ -194,17 +200,31 @@ def test_answers_go_on_exactly_after_a_crash(pool, toy):
     assert [p for chunk in chunks for p in chunk.choices[0].logprobs.token_logprobs] == expected.logprobs.token_logprobs
 
 
-def test_an_old_release_that_does_not_stream(folder, toy):
-    with behind(folder, release="0.9", decoupled=False, layout="bls", core="engine") as (servers, _, client):
+def test_an_old_release_that_does_not_stream_and_whose_engine_is_on_this_host(folder, toy, tmp_path):
+    parameters = {"gpt_model_path": write_engine(tmp_path, lora=["attn_q"], max_batch_size=48)}
+    options = {"release": "0.9", "decoupled": False, "layout": "bls", "core": "engine", "max_seq_len": 4096}
+    with behind(folder, parameters=parameters, token_s=0, **options) as ((server,), router, client):
+        assert {"max_batch_size": 48, "max_seq_len": 4096, "max_rank": 16}.items() <= router.workers[0].items()
         for model in ("llama", "ensemble", "tensorrt_llm_bls"):
             assert joined(complete(client, model=model, stream=True)) == toy.text(PROMPT, 30)
-        complete(client, temperature=1, seed=7, extra_body={"min_tokens": 3})
-        assert {"random_seed": [7], "min_length": [3]}.items() <= servers[0].requests()[-1].items()
+        complete(client, temperature=1, seed=7, logit_bias={2: -5}, extra_body={"min_tokens": 3})
+        seen = server.requests()[-1]
+        assert (seen["random_seed"], seen["min_length"]) == ([7], [3])
+        assert seen["embedding_bias"][:4] == [0, 0, -5, 0]
+        assert complete(client, max_tokens=2100).choices[0].text == toy.text(PROMPT, 2100)
+        assert [one["request_output_len"] for one in server.requests()[-2:]] == [[1024], [1076]]
 
 
 @pytest.mark.parametrize("layout", ["llmapi", "text"])
-def test_a_server_that_takes_only_text(folder, toy, layout):
-    with behind(folder, settings={"tokenizer": str(folder)}, layout=layout) as (servers, _, client):
+def test_a_server_that_takes_only_text(folder, toy, layout, tmp_path):
+    other = json.loads((write_tool_model(tmp_path) / "tokenizer.json").read_text())
+    other["normalizer"] = {"type": "Replace", "pattern": {"String": "o"}, "content": "o o"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(other))
+    pools = {"llama": {"tokenizer": str(folder)}, "bare": {}, "wrong": {"tokenizer": str(tmp_path)}}
+    with behind(folder, pools=pools, layout=layout) as (servers, _, client):
+        for model in ("bare", "wrong") if layout == "text" else ("bare",):  # the llmapi backend tells no count
+            with pytest.raises(openai.APIStatusError, match="set the model's `tokenizer`"):
+                complete(client, model=model)
         answer = complete(client)
         assert (answer.choices[0].text, answer.choices[0].finish_reason) == (toy.text(PROMPT, 30), "length")
         assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(toy.encode(PROMPT)), 30)
@@ -214,7 +234,14 @@ def test_a_server_that_takes_only_text(folder, toy, layout):
         assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ("Hello.", "stop")
         assert answer.usage.prompt_tokens == len(toy.encode(servers[0].requests()[-1]["text_input"][0]))
         assert "logprobs" in refusal(client, logprobs=0)
+        assert "ignore_eos" in refusal(client, extra_body={"ignore_eos": True})
         assert "prompt" in refusal(client, prompt=[1, *toy.encode("\n", False) * 4])  # as text, these are fewer
+        if layout == "llmapi":  # which streams, but cannot go on from text
+            with held(servers, 5), complete(client, stream=True) as stream:
+                next(stream)
+                servers[0].kill()
+                with pytest.raises(openai.APIError, match="cannot be continued"):
+                    list(stream)
 
 
 def test_another_router_as_the_server(tiny_model):

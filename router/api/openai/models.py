@@ -52,7 +52,9 @@ def _usable_pools(client: Client) -> list[Pool]:
 
 def _model_names(client: Client, pool: Pool) -> list[str]:
     aliases = [name for name, owner in client.service.names.items() if owner is pool and name not in TRITON_NAMES]
-    theirs = {name for worker in pool.workers.values() for name in worker.models if pool.plan.engine == "openai"}
+    theirs = {name for worker in pool.workers.values() for name in worker.models}
+    if pool.plan.engine == "triton":  # its other models need not be language models
+        return [pool.name, *aliases, *(name for name in TRITON_NAMES if name in theirs)]
     return [*sorted(theirs), pool.name, *aliases]
 
 

@@ -50,7 +50,7 @@ class TritonBackend(ServerBackend):
     def start(self, attempt: Attempt) -> None:
         parts = attempt, self.running, self.channel, self.health, self.lora
         if isinstance(attempt.request.body, Generate):
-            GenerateExchange(*parts).find_model = self.language_model_for
+            GenerateExchange(self.language_model_for, *parts)
         else:
             TritonExchange(*parts)
 

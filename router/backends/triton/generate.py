@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Awaitable, Callable
-from itertools import accumulate, chain
 from typing import Any, cast
 
 from tritonclient.grpc import service_pb2 as pb
@@ -19,7 +18,7 @@ from router.model.answer import Answer, Tokens
 from router.model.detokenizer import StopStrings
 from router.model.language import LanguageModel
 from router.model.tokenizer import PlainTokenizer
-from router.protocols.tensors import read_outputs
+from router.protocols.tensors import read_outputs, word_list
 from router.protocols.triton import error_in
 from router.scheduling.slices import slice_end
 
@@ -28,11 +27,12 @@ _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 class GenerateExchange(TritonExchange):
-    find_model: Callable[[Generate], Awaitable[LanguageModel]]
+    def __init__(self, find_model: Callable[[Generate], Awaitable[LanguageModel]], *parts: Any) -> None:
+        super().__init__(*parts)
+        self._find_model, self._body = find_model, cast(Generate, self.attempt.request.body)
 
     async def run(self) -> None:
-        self._body = cast(Generate, self.attempt.request.body)
-        self._served = cast(ServedModel, await self.find_model(self._body))
+        self._served = cast(ServedModel, await self._find_model(self._body))
         self._tokenizer = cast(PlainTokenizer, self._served.encoder.plain)
         await (self._run_ids() if self._served.gives_ids else self._run_text())
 
@@ -54,23 +54,19 @@ class GenerateExchange(TritonExchange):
         made, slice_tokens = self.attempt.progress.ids, self.attempt.request.slice_tokens
         job = Job(id=self.attempt.id, prompt=body.prompt.tolist(), sampling=sampling, generated=made.tolist())
         self._answer = Answer(job, self._tokenizer)
-        echoes = not (
-            model.decoupled or "exclude_input_in_output" in model.fields or model.flag("exclude_input_in_output")
-        )
+        excludes = "exclude_input_in_output" in model.fields or model.flag("exclude_input_in_output")
         while not self.over:
             end = slice_end(len(body.prompt), len(made), sampling.max_tokens, slice_tokens, answer_cache=False)
             self._end = end if end <= body.resumable_tokens else sampling.max_tokens
             prompt, least = body.prompt + made, max(0, sampling.min_tokens - len(made))
-            self._echoed = len(prompt) * echoes
+            self._echoed = 0 if model.decoupled or excludes else len(prompt)
             # A stop word stays in the output and `end_id` does not, so only the first tells an end from a full context.
             self._hides_end = bool(sampling.end_ids and (least or sampling.guide or model.is_routers_own))
             values = {"prompt": prompt, "input_lengths": len(prompt), "max_tokens": self._end - len(made)}
             values["min_tokens"] = min(least, self._end - len(made)) if least and sampling.end_ids else None
             values["end_ids"] = sampling.end_ids[0] if self._hides_end else None
-            values["stop_ids"] = _word_list(
-                [] if least else [[token] for token in sampling.end_ids] + sampling.stop_ids
-            )
-            values["bad_ids"] = _word_list(sampling.bad_ids)
+            values["stop_ids"] = word_list([] if least else [[token] for token in sampling.end_ids] + sampling.stop_ids)
+            values["bad_ids"] = word_list(sampling.bad_ids)
             if bias := sampling.logit_bias:
                 values["logit_bias"] = [bias.get(token, 0.0) for token in range(self._served.limits.vocab_size)]
             await self._call(values)
@@ -88,9 +84,7 @@ class GenerateExchange(TritonExchange):
     async def _run_text(self) -> None:
         served, sampling, ids = self._served, self._body.sampling, self._body.prompt.tolist()
         if sampling.end_ids != served.end_ids:
-            raise invalid(
-                "'stop_token_ids' and 'ignore_eos' cannot be honoured, as this model's servers take only text"
-            )
+            raise invalid("'stop_token_ids' and 'ignore_eos' cannot be honoured by servers that take only text")
         start = await served.encode("", True)  # the server adds these itself
         rest = ids[len(start) :] if ids[: len(start)] == start else ids
         prompt = await served.encoder.decode(rest)
@@ -99,9 +93,8 @@ class GenerateExchange(TritonExchange):
         self._stops, self._text, self._count = StopStrings(sampling.stop, sampling.keep_stop), "", 0
         values: dict[str, Any] = {"prompt": prompt, "max_tokens": sampling.max_tokens}
         if "stop_words" in served.signature.inputs:  # the llmapi backend knows every end token, and the others one
-            values["stop"] = (
-                sampling.stop + [self._tokenizer.decode([token], False) for token in served.end_ids] or None
-            )
+            ends = [self._tokenizer.decode([token], False) for token in served.end_ids]
+            values["stop"] = sampling.stop + ends or None
         await self._call(values | {"return_finish_reason": True, "return_num_output_tokens": True})
 
     def _read_text(self, outputs: dict[str, list[Any]], final: bool) -> Delta:
@@ -153,16 +146,5 @@ class GenerateExchange(TritonExchange):
         if sampling.top_k > _MOST_TOP_K and is_triton:
             raise invalid(f"'top_k' is {sampling.top_k}, and TensorRT-LLM takes at most {_MOST_TOP_K}; 0 turns it off")
         # Without `top_p` TensorRT-LLM stays greedy, and without a seed it gives every request the same one.
-        seed = secrets.randbits(63) if sampling.seed is None and is_triton else sampling.seed
-        return values | {
-            "temperature": sampling.temperature,
-            "top_k": sampling.top_k,
-            "top_p": sampling.top_p,
-            "seed": seed,
-        }
-
-
-def _word_list(words: list[list[int]]) -> list[list[int]] | None:
-    """One row holds the words' tokens end to end, and the other where each word ends, padded with -1."""
-    tokens, ends = list(chain(*words)), list(accumulate(map(len, words)))
-    return [tokens, ends + [-1] * (len(tokens) - len(ends))] if words else None
+        values["seed"] = secrets.randbits(63) if sampling.seed is None and is_triton else sampling.seed
+        return values | {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}

@@ -7,7 +7,7 @@ load. So liveness and the repository index admit a server, and after a model fai
 import asyncio
 import re
 import time
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import partial
 
 from tritonclient.grpc import service_pb2 as pb
@@ -15,11 +15,11 @@ from tritonclient.grpc import service_pb2 as pb
 from router.backends.base import Attempt, Watcher
 from router.backends.server import Exchange, Lost, ServerHealth
 from router.backends.triton.channel import RESTRICTED, Channel
-from router.backends.triton.models import read_limits
+from router.backends.triton.models import infer_all, read_limits
 from router.backends.watchdog import CHECK_S, Phase
 from router.config.schema import TRITON_NAMES, Model
 from router.core.errors import Code
-from router.protocols.triton import ServerError, error_in
+from router.protocols.triton import ServerError
 from router.protocols.triton_signature import Signature
 
 _INDEX_S = 2.0
@@ -167,17 +167,9 @@ class Health(ServerHealth):
         """An ordinary error shows life as well as an answer does."""
         try:
             config = (await self._channel.ask("ModelConfig", self._timeout_s, name=model)).config
-            request = Signature(config).smallest_request(model).SerializeToString()
-            async with aclosing(
-                self._channel.infer(request, [], {}, False, self._settings.prefill_stall_s)
-            ) as messages:
-                async for message in messages:
-                    if message.error_message:
-                        raise error_in(message)
+            await infer_all(self._channel, Signature(config).smallest_request(model), self._settings.prefill_stall_s)
         except ServerError as error:
-            unanswered = error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED) and not RESTRICTED.match(
-                error.message
-            )
-            if unanswered or DEAD_STUB.fullmatch(error.message):
+            unanswered = error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)
+            if (unanswered and not RESTRICTED.match(error.message)) or DEAD_STUB.fullmatch(error.message):
                 return error
         return None

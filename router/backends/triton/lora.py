@@ -53,6 +53,9 @@ class LoraCache:
         self._in_use[adapter.key] += 1
         try:
             yield
+        except asyncio.CancelledError:  # as at a stop string
+            asyncio.get_running_loop().call_soon(self.ended, adapter)
+            raise
         finally:
             self._in_use[adapter.key] -= 1
             if not self._in_use[adapter.key]:

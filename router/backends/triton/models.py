@@ -2,17 +2,20 @@
 
 import asyncio
 import re
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from tritonclient.grpc import service_pb2 as pb
 
 from router.backends.triton.channel import Channel
 from router.config.schema import Model
-from router.core.errors import Code, RequestError, SetupError
-from router.core.messages import OPTIONAL_FEATURES, Limits, ServerLimits
+from router.core.errors import Code, RequestError
+from router.core.messages import Limits, ServerLimits
 from router.model.encoder import Encoder
 from router.model.language import PROBE_TEXT, LanguageModel, check_tokenizer, no_tokenizer, open_tokenizer
 from router.model.shape import Shape, read_shape
@@ -26,7 +29,6 @@ _CONFIG_TIMEOUT_S = 2.0
 _GUESSED_CONTEXT = 1 << 17  # TensorRT-LLM shortens an answer that would not fit, so too much does no harm
 _TOO_LONG = (1 << 20) + 1
 _LONGEST_PROMPT = re.compile(r"(?:exceeds maximum input length \(|must have from 1 to )(\d+)")
-_PENALTIES = ["presence_penalty", "frequency_penalty"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,64 +60,30 @@ async def read_limits(channel: Channel, names: Collection[str]) -> ServerLimits:
     )
 
 
-async def read_language_model(
-    channel: Channel, ready: Collection[str], names: list[str], settings: Model
-) -> ServedModel:
+async def read_language_model(channel: Channel, ready: Collection[str], names: list[str], config: Model) -> ServedModel:
     """For the first of `names` that the server has, or else for its only language model."""
-    models = await _signatures(channel, ready)
-
-    async def probe(name: str, signature: Signature, **values: Any) -> list[dict[str, list[Any]]]:
-        data, responses = signature.request(name, {"max_tokens": 1} | values).SerializeToString(), []
-        async with aclosing(channel.infer(data, [], {}, False, settings.prefill_stall_s)) as messages:
-            async for message in messages:
-                if message.error_message:
-                    raise error_in(message)
-                responses.append(read_outputs(message.infer_response))
-        return responses
-
+    models, ask = await _signatures(channel, ready), partial(_ask, channel, config.prefill_stall_s)
     name, steps = _choose(models, names)
-    model, given = models[name], (models[step].parameters.get("tokenizer_dir") for step in steps)
-    if not (folder := settings.tokenizer or next(filter(None, given), None)):
+    folders = (models[step].parameters.get("tokenizer_dir") for step in steps)
+    if not (folder := config.tokenizer or next(filter(None, folders), None)):
         raise no_tokenizer("no model's config has a `tokenizer_dir`")
-    encoder, streams, theirs = await open_tokenizer(folder), model.decoupled, None
-    assert encoder.plain
+    encoder = await open_tokenizer(folder)
+    model, theirs, streams = models[name], None, models[name].decoupled
     if step := next((step for step in steps if "QUERY" in models[step].inputs), None):
-        theirs = (await probe(step, models[step], QUERY=PROBE_TEXT, REQUEST_OUTPUT_LEN=1))[0].get("INPUT_ID")
-    if not model.takes_ids or model.is_routers_own:
+        theirs = (await ask(step, models[step], QUERY=PROBE_TEXT, REQUEST_OUTPUT_LEN=1))[0].get("INPUT_ID")
+    if model.is_routers_own or not model.takes_ids:
+        asked = dict.fromkeys(("exclude_input_in_output", "return_num_input_tokens"), True) | {"stream": streams}
         text_model = Signature(triton_schemas.config("ensemble")) if model.is_routers_own else model
-        asked = {"prompt": PROBE_TEXT, "max_tokens": 8, "stream": streams, "return_num_input_tokens": True}
-        responses = await probe(name, text_model, **asked, exclude_input_in_output=True)
+        responses = await ask(name, text_model, prompt=PROBE_TEXT, max_tokens=8, **asked)
         theirs = theirs or responses[0].get("num_input_tokens", [None])[0]
         # Text that is decoded a token at a time loses spaces and splits characters, so only a growing text will do.
         texts = [one["text_output"][0].decode().rstrip("\ufffd") for one in responses if "text_output" in one]
-        streams = model.is_routers_own or (len(set(texts)) > 1 and all(b.startswith(a) for a, b in pairwise(texts)))
+        streams = len(set(texts)) > 1 and all(later.startswith(text) for text, later in pairwise(texts))
     if model.is_routers_own:  # it takes token ids under any name
-        model = Signature(triton_schemas.config("tensorrt_llm"))
-    fingerprint = await check_tokenizer(encoder, theirs or encoder.plain.encode(PROBE_TEXT, False))
-    longest = None
-    if model.takes_ids:  # only a refusal tells how long a prompt may be, and so how far an answer can be resumed
-        try:
-            await probe(name, model, prompt=[0] * _TOO_LONG, input_lengths=_TOO_LONG)
-        except ServerError as error:
-            if not (found := _LONGEST_PROMPT.search(error.message)):
-                raise
-            longest = int(found[1])
-    engine = await _shape(model.parameters.get("gpt_model_path"))
-    shape = engine or await _shape(encoder.source.folder)
-    # A longest prompt of 4,095 tokens is what a context of 4,096 allows; one of 4,096 is a limit of its own.
-    implied = longest + 1 if longest and not engine and (longest % 2 or model.is_routers_own) else None
-    context = settings.max_seq_len or implied or (shape.max_seq_len if shape else _GUESSED_CONTEXT)
-    limits = Limits(
-        max_batch_size=0,
-        max_seq_len=context,
-        max_prompt_tokens=min(longest or context, context - 1),
-        vocab_size=shape.vocab if shape else encoder.plain.size,
-        prefix_cache=model.flag("enable_kv_cache_reuse") is not False,
-        max_logprobs=0,
-        refused=_refused(model, knows_vocabulary=engine is not None),
-        restart_only=["seed", *_PENALTIES * model.is_routers_own],  # Triton's penalties count the prompt anyway
-    )
-    ends = end_ids(encoder.source, encoder.plain)
+        model, streams = Signature(triton_schemas.config("tensorrt_llm")), True
+    fingerprint = await check_tokenizer(encoder, theirs or await encoder.encode(PROBE_TEXT, False))
+    longest = await _longest_prompt(partial(ask, name, model)) if model.takes_ids else None
+    limits, ends = await _limits(model, encoder, longest, config), end_ids(encoder.source, cast(Any, encoder.plain))
     known = encoder.encode, limits, ends, encoder.source, fingerprint, model.takes_ids, streams
     return ServedModel(*known, name=name, signature=model, encoder=encoder)
 
@@ -134,23 +102,50 @@ def _choose(models: dict[str, Signature], names: list[str]) -> tuple[str, list[s
     raise RequestError(Code.UNIMPLEMENTED, f"this API needs one TensorRT-LLM model of the Triton servers; {advice}")
 
 
-def _refused(model: Signature, knows_vocabulary: bool) -> dict[str, str]:
-    refused, given = {}, model.parameters
-    if not model.takes_ids:
-        needs_ids = "logprobs", "min_tokens", "stop_ids", "skip_special_tokens"
-        refused = dict.fromkeys(needs_ids, "its servers give only text, without the special tokens of a tool call")
-        if "sampling_param_max_tokens" in model.inputs:
-            refused |= dict.fromkeys(["seed", *_PENALTIES], "the llmapi backend's default sampler ignores it")
-    elif not model.is_routers_own:
-        if "guided_decoding_backend" not in given:
-            refused["guide"] = "set `guided_decoding_backend` in the servers' model config"
-        if not knows_vocabulary:  # a bias of the wrong length fails every request of the batch
-            refused["logit_bias"] = "the router must be able to read config.json in the servers' `gpt_model_path`"
-        if "top_p" not in given.get("decoding_mode", "top_p"):
-            refused["logprobs"] = "the servers' `decoding_mode` must allow top_p"
-    return refused | {
-        one: "the servers' model has no input for it" for one in OPTIONAL_FEATURES if one not in model.fields
-    }
+async def _longest_prompt(ask: Callable[..., Awaitable[object]]) -> int | None:
+    """Only the refusal of a longer one tells."""
+    try:
+        await ask(prompt=[0] * _TOO_LONG, input_lengths=_TOO_LONG, max_tokens=1)
+    except ServerError as error:
+        if error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
+            raise
+        if found := _LONGEST_PROMPT.search(error.message):
+            return int(found[1])
+    return None
+
+
+async def _limits(model: Signature, encoder: Encoder, longest: int | None, config: Model) -> Limits:
+    engine = await _shape(model.parameters.get("gpt_model_path"))
+    shape = engine or await _shape(encoder.source.folder)
+    # A longest prompt of 4,095 tokens is what a context of 4,096 allows; one of 4,096 is a limit of its own.
+    implied = longest + 1 if longest and not engine and (longest % 2 or model.is_routers_own) else None
+    context = config.max_seq_len or implied or (shape.max_seq_len if shape else _GUESSED_CONTEXT)
+    # Triton's penalties count the prompt too, so they are the same after a resume. A router's are not.
+    restart_only = ["seed", "presence_penalty", "frequency_penalty"] if model.is_routers_own else ["seed"]
+    return Limits(
+        max_batch_size=0,
+        max_seq_len=context,
+        max_prompt_tokens=min(longest or context, context - 1),
+        vocab_size=shape.vocab if shape else cast(Any, encoder.plain).size,
+        prefix_cache=model.flag("enable_kv_cache_reuse") is not False,
+        max_logprobs=0,
+        refused=model.refused(knows_vocabulary=engine is not None),
+        restart_only=restart_only if longest else ["max_tokens"],  # which is every answer: its resume might not fit
+    )
+
+
+async def _ask(channel: Channel, timeout_s: float, name: str, model: Signature, **values: Any) -> list[dict[str, Any]]:
+    """The outputs of each response."""
+    return [read_outputs(response) for response in await infer_all(channel, model.request(name, values), timeout_s)]
+
+
+async def infer_all(channel: Channel, request: pb.ModelInferRequest, timeout_s: float) -> list[pb.ModelInferResponse]:
+    """A request of the router's own."""
+    async with aclosing(channel.infer(request.SerializeToString(), [], {}, False, timeout_s)) as stream:
+        messages = [message async for message in stream]
+    if failed := next((message for message in messages if message.error_message), None):
+        raise error_in(failed)
+    return [message.infer_response for message in messages]
 
 
 async def _signatures(channel: Channel, names: Collection[str]) -> dict[str, Signature]:
@@ -159,6 +154,6 @@ async def _signatures(channel: Channel, names: Collection[str]) -> dict[str, Sig
 
 async def _shape(folder: str | None) -> Shape | None:
     """Of an engine or a checkpoint, if this host has its folder too."""
-    with suppress(SetupError, OSError):
+    with suppress(Exception):  # the server names the folder, so it may hold anything
         return await asyncio.to_thread(read_shape, Path(folder)) if folder and folder.startswith("/") else None
     return None
