@@ -1,23 +1,28 @@
-"""What a client may count on, whatever serves it: our own workers, Triton servers or OpenAI servers, on one router."""
+"""What a client may count on, for every pair of client API and backend, on one router.
 
-import json
+The backends are our own workers, real Triton servers, and two more routers as OpenAI servers. On each of them a token
+depends on all the tokens before it, so a gap, a repeat or a wrong resume changes the text.
+"""
+
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
-from http.client import HTTPConnection
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
 
 import psutil
 import pytest
 
-from tests.support.openai_server import MockServer, answer
-from tests.support.router import Response, serving, sim, wait_for
-from tests.support.tritonserver import existing, triton_servers
+from tests.backends.apis import APIS, Refused, begin
+from tests.support.router import serving, sim, wait_for
+from tests.support.triton_llm import ToyModel, llm_servers
+from tests.support.tritonserver import existing
 
-LONG = 2000  # tokens: minutes of work for any of them
-STEP_S = 0.05
+LONG = 1500  # tokens: half a minute of work for any of them
+STEP_S = 0.02
+ROOM = 8  # requests at once on one worker
 
 
-class Kind:
+class Backend:
     """Two workers of one model. `held` keeps the first from making a token; `kill` and `revive` act on it too."""
 
     def __init__(self, router, servers=()):
@@ -26,60 +31,26 @@ class Kind:
 
     @property
     def workers(self):
-        return [worker for worker in self.router.workers if worker["model"] == self.model]
+        return [worker for worker in self.router.workers if worker["model"] == self.name]
 
     def wait_for_loads(self, *loads):
         wait_for(lambda: tuple(worker["in_flight"] for worker in self.workers) == loads, f"loads of {loads}", 30)
 
-    def call(self, prompt, tokens, stream):
-        return "/v1/completions", {"model": self.model, "prompt": prompt, "max_tokens": tokens, "stream": stream}
+    def begin(self, api, prompt="Once", tokens=4, stream=False, worker=None, headers=None, **fields):
+        headers = (headers or {}) | ({"x-router-worker": worker} if worker else {})
+        return begin(self.router, api, self.model, prompt, tokens, stream, headers, **fields)
 
-    def piece(self, body):
-        return body["choices"][0]["text"]
+    def ask(self, *arguments, **options):
+        """Returns the text, and the worker that gave it."""
+        with self.begin(*arguments, **options) as call:
+            return call.text, call.worker
 
-    def ask(self, prompt="Once", tokens=4, stream=False, worker=None):
-        return self.router.post(*self.call(prompt, tokens, stream), {"x-router-worker": worker} if worker else {})
-
-    def text(self, response):
-        assert response.status == 200, response.body
-        return "".join(self.piece(body) for body in response.events or [response.json])
-
-    @contextmanager
-    def begin(self, prompt, tokens, stream, worker=None):
-        path, body = self.call(prompt, tokens, stream)
-        with closing(HTTPConnection("127.0.0.1", self.router.listen["http_port"], timeout=90)) as connection:
-            connection.request("POST", path, json.dumps(body), {"x-router-worker": worker} if worker else {})
-            yield connection
-
-
-class Own(Kind):
-    model = "own"
-
-    def call(self, prompt, tokens, stream):
-        path, body = super().call(prompt, tokens, stream)
-        return path, body | {"temperature": 0, "ignore_eos": True}
-
-    def expected(self, prompt, tokens):
-        """A simulated worker's tokens follow from the prompt, so one that is left alone gives the reference."""
-        response = self.ask(prompt, tokens, worker=self.ids[1])
-        assert response.json["usage"]["completion_tokens"] == tokens
-        return self.text(response)
-
-    def mistake(self, worker):
-        return self.ask(tokens=-1, worker=worker)
-
-    def assert_stopped(self, prompt):
-        """Its batch has room for two, and the router now believes it empty."""
-        with ThreadPoolExecutor(2) as threads:
-            assert all(threads.map(lambda _: self.text(self.ask(worker=self.ids[0])), range(2), timeout=30))
-
-    def wait_started(self):
-        pass  # a job and its cancellation travel in order
+    def resumes(self, api):
+        return True
 
     @contextmanager
     def held(self):
-        process = psutil.Process(self.workers[0]["pid"])
-        self._family = [process, *process.children(recursive=True)]
+        self._family = self.processes()
         for one in self._family:
             one.suspend()
         try:
@@ -94,40 +65,69 @@ class Own(Kind):
             with suppress(psutil.NoSuchProcess):
                 one.kill()
 
+
+class Local(Backend):
+    name = model = "local"
+
+    def processes(self):
+        process = psutil.Process(self.workers[0]["pid"])
+        return [process, *process.children(recursive=True)]
+
+    def expected(self, prompt, tokens):
+        return self.ask("completions", prompt, tokens, worker=self.ids[1])[0]
+
+    @contextmanager
+    def stopping_a_batch(self):
+        """Had they gone on, the engine would have no room for another for half a minute."""
+        yield
+        assert self.ask("completions", worker=self.ids[0], headers={"x-router-timeout": "20"})[0]
+
     def revive(self):
         wait_for(lambda: self.workers[0]["restarts"], "the supervisor to replace it")
 
 
-class Triton(Kind):
-    model = "triton"
+class OpenAi(Backend):
+    name = model = "openai"
 
-    def call(self, prompt, tokens, stream):
-        route = "generate_stream" if stream else "generate"
-        return f"/v2/models/ensemble/{route}", {"text_input": prompt, "max_tokens": tokens, "stream": stream}
-
-    def piece(self, body):
-        return body["text_output"]
+    def processes(self):
+        return [psutil.Process(self.servers[0].process.pid), *self.servers[0].descendants()]
 
     def expected(self, prompt, tokens):
-        return "".join(f"t{index} " for index in range(tokens))
+        return self.servers[1].text(prompt, max_tokens=tokens)
 
-    def mistake(self, worker):
-        return self.ask("refuse", worker=worker)
+    @contextmanager
+    def stopping_a_batch(self):
+        yield
+        wait_for(lambda: not self.servers[0].workers[0]["in_flight"], "the server to stop", 20)
 
-    def wait_started(self):
-        """The model takes requests in order, so one that came later shows that the first has reached it."""
-        self.text(self.ask(tokens=1, worker=self.ids[0]))
+    def revive(self):
+        self.servers[0].process.wait()
+        self.servers[0].start()
 
-    def assert_stopped(self, prompt):
-        wait_for(lambda: self.servers[0].events().count(f"cancelled {prompt}") == 2, "the model to stop", 30)
+
+class Triton(Backend):
+    name, model = "triton", "tensorrt_llm_bls"
+
+    def resumes(self, api):
+        """Its text models give a Triton client no token ids."""
+        return api in ("completions", "chat")
+
+    def expected(self, prompt, tokens):
+        return self.toy.text(prompt, tokens)
+
+    @contextmanager
+    def stopping_a_batch(self):
+        before = self.servers[0].events().count("cancelled")
+        yield
+        wait_for(lambda: self.servers[0].events().count("cancelled") >= before + ROOM, "the model to stop", 20)
 
     @contextmanager
     def held(self):
-        (hang := self.servers[0].folder / "hang").touch()
+        self.servers[0].hold()
         try:
             yield
         finally:
-            hang.unlink()
+            self.servers[0].release()
 
     def kill(self):
         self.servers[0].kill()
@@ -136,136 +136,143 @@ class Triton(Kind):
         self.servers[0].restart()
 
 
-class OpenAi(Kind):
-    model = "openai"
-
-    def expected(self, prompt, tokens):
-        return answer(prompt, tokens)
-
-    def mistake(self, worker):
-        self.servers[0].set(status=400)
-        try:
-            return self.ask(worker=worker)
-        finally:
-            self.servers[0].set(status=200)
-
-    def wait_started(self):
-        wait_for(lambda: self.servers[0].state["running"] == 2)
-
-    def assert_stopped(self, prompt):
-        wait_for(lambda: not self.servers[0].state["running"], "the server to stop", 30)
-
-    @contextmanager
-    def held(self):
-        self.servers[0].set(hang=True)
-        try:
-            yield
-        finally:
-            if self.servers[0].process.poll() is None:
-                self.servers[0].set(hang=False)
-
-    def kill(self):
-        self.servers[0].kill()
-
-    def revive(self):
-        self.servers[0].start()
-        self.servers[0].set(step_s=STEP_S)
-
-
 @pytest.fixture(scope="module")
-def kinds(tiny_model):
+def backends(tiny_model):
+    def simulated(replicas):
+        return sim(tiny_model, replicas, max_batch_size=ROOM, engine_args={"step_s": STEP_S})
+
     with ExitStack() as stack:
-        mocks = [stack.enter_context(MockServer()) for _ in range(2)]
-        tritons = stack.enter_context(triton_servers(start=False, models=["ensemble"], token_s=STEP_S))
-        for server in tritons:
-            server.start()
+        routers = [stack.enter_context(serving({"behind": simulated(1)}, wait=False)) for _ in range(2)]
+        tritons = stack.enter_context(llm_servers(tiny_model, layout="bls", token_s=STEP_S))
         models = {
-            "own": sim(tiny_model, max_batch_size=2, engine_args={"step_s": STEP_S}),
-            "triton": existing(tritons, max_batch_size=3),
-            "openai": {"engine": "openai", "urls": [mock.url for mock in mocks], "max_batch_size": 3},
+            "local": simulated(2),
+            "triton": existing(tritons, max_batch_size=ROOM),
+            "openai": {"engine": "openai", "urls": [one.url for one in routers], "max_batch_size": ROOM},
         }
         patient = {name: model | {"stall_s": 120, "prefill_stall_s": 120} for name, model in models.items()}
         router = stack.enter_context(serving(patient))  # or a worker that is held could be taken for hung
-        for mock in mocks:
-            mock.set(step_s=STEP_S)
-        yield {kind.model: kind for kind in (Own(router), Triton(router, tritons), OpenAi(router, mocks))}
+        found = {one.name: one for one in (Local(router), Triton(router, tritons), OpenAi(router, routers))}
+        found["triton"].toy = ToyModel(tiny_model)
+        yield found
 
 
-@pytest.fixture(params=["own", "triton", "openai"])
-def kind(kinds, request):
-    kind = kinds[request.param]
-    kind.router.wait_ready()
-    yield kind
-    kind.router.wait_idle()
+@pytest.fixture(params=["local", "triton", "openai"])
+def backend(backends, request):
+    backend = backends[request.param]
+    backend.router.wait_ready()
+    yield backend
+    backend.router.wait_idle()
 
 
-def whole(connection):
-    response = connection.getresponse()
-    return Response(response.status, response.headers, response.read())
+every_api = pytest.mark.parametrize("api", APIS)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_answers_are_whole_on_every_worker(kind, stream):
-    for worker in kind.ids:
-        response = kind.ask(stream=stream, worker=worker)
-        assert (kind.text(response), response.worker) == (kind.expected("Once", 4), worker)
+@every_api
+def test_every_worker_gives_the_models_own_answer(backend, api):
+    answers = [backend.ask(api, tokens=6, worker=worker) for worker in backend.ids]
+    assert [worker for _, worker in answers] == backend.ids
+    assert answers[0][0] == answers[1][0] != ""
+    if api != "chat":  # whose prompt has a template around it
+        assert answers[0][0] == backend.expected("Once", 6)
 
 
-def test_requests_are_spread_over_the_workers(kind):
+@every_api
+def test_a_stream_joins_to_the_whole_answer(backend, api):
+    prompt = "Say «one two three four five six seven»"  # Triton's text models would split the toy's wide characters
+    assert backend.ask(api, prompt, 6, stream=True)[0] == backend.ask(api, prompt, 6)[0] != ""
+
+
+@every_api
+def test_a_request_is_logged_under_its_id_with_its_tokens(backend, api):
+    name = f"{backend.name}-{api}"
+    backend.ask(api, tokens=5, stream=True, headers={"x-request-id": name}, request_id=name)
+    [record] = wait_for(lambda: [one for one in backend.router.why(name) if one["outcome"] != "running"])
+    assert (record["outcome"], record["model"], record["output_tokens"]) == ("ok", backend.name, 5)
+
+
+@every_api
+def test_requests_are_spread_over_the_workers(backend, api):
     with ExitStack() as stack:
-        calls = [stack.enter_context(kind.begin(f"prompt {index}", LONG, True)) for index in range(4)]
-        shares = Counter(stack.enter_context(call.getresponse()).headers["x-router-worker"] for call in calls)
-    assert shares.keys() == set(kind.ids)
+        calls = [stack.enter_context(backend.begin(api, f"prompt {index}", LONG, True)) for index in range(ROOM + 1)]
+        assert {call.begun().worker for call in calls} == set(backend.ids)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_its_lease_and_stops_the_work(kind, stream):
-    prompt = f"leaving {stream}"
-    with kind.begin(prompt, LONG, stream, kind.ids[0]), kind.begin(prompt, LONG, stream, kind.ids[0]):
-        kind.wait_for_loads(2, 0)
-        kind.wait_started()
-    kind.wait_for_loads(0, 0)
-    kind.assert_stopped(prompt)
+@every_api
+def test_a_client_that_leaves_frees_its_lease_and_stops_the_work(backend, api):
+    with backend.stopping_a_batch():
+        with ExitStack() as stack:
+            for count in range(1, ROOM + 1):
+                call = stack.enter_context(backend.begin(api, "Once", LONG, count > 2, backend.ids[0]))
+                backend.wait_for_loads(count, 0)
+                if count > 2:  # so the two unstreamed ones have reached the engine too
+                    call.begun()
+        backend.wait_for_loads(0, 0)
 
 
-def test_a_clients_mistake_counts_against_no_worker(kind):
-    before, logged = kind.workers, len(kind.router.log)
-    assert {kind.mistake(kind.ids[0]).status for _ in range(12)} == {400}
-    for was, now in zip(before, kind.workers, strict=True):
+@every_api
+def test_a_clients_mistake_is_told_to_it_and_counts_against_no_worker(backend, api):
+    before, logged = backend.workers, len(backend.router.log)
+    for _ in range(6):
+        with pytest.raises(Refused):
+            backend.ask(api, tokens=10**6, worker=backend.ids[0])
+    for was, now in zip(before, backend.workers, strict=True):
         assert (now["state"], now["restarts"], now["error"]) == ("ready", was["restarts"], was["error"])
-    assert "out of service" not in kind.router.log[logged:]
-    assert kind.text(kind.ask(worker=kind.ids[0])) == kind.expected("Once", 4)
+    assert "out of service" not in backend.router.log[logged:]
+    assert backend.ask(api, worker=backend.ids[0])[0]
 
 
-def test_a_drained_worker_finishes_its_work_and_gets_no_more(kind):
+@every_api
+def test_an_unknown_adapter_is_refused_and_not_answered_by_the_base_model(backend, api):
+    with pytest.raises(Refused, match=r"adapter|lora_name"):
+        backend.ask(api, lora_name="absent")
+
+
+@every_api
+def test_a_deadline_ends_a_request(backend, api):
+    with pytest.raises(Refused, match="deadline") as refusal:
+        backend.ask(api, tokens=LONG, headers={"x-router-timeout": "0.2"})
+    assert refusal.value.status == (None if api == "grpc" else 504)
+
+
+def test_a_drained_worker_finishes_its_work_and_gets_no_more(backend):
+    first, second = backend.ids
     with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
-        with kind.held():
-            running = stack.enter_context(kind.begin("Once", 4, False, kind.ids[0]))
-            kind.wait_for_loads(1, 0)
-            draining = thread.submit(kind.router.cli, "drain", kind.ids[0])
-            wait_for(lambda: kind.workers[0]["state"] == "draining")
-            assert {kind.ask(tokens=1).worker for _ in range(4)} == {kind.ids[1]}
+        with backend.held():
+            calls = {api: stack.enter_context(backend.begin(api, worker=first)) for api in APIS}
+            backend.wait_for_loads(len(APIS), 0)
+            draining = thread.submit(backend.router.cli, "drain", first)
+            wait_for(lambda: backend.workers[0]["state"] == "draining")
+            others = {api: backend.ask(api) for api in APIS}
             assert not draining.done()
-        assert kind.text(whole(running)) == kind.expected("Once", 4)
+        assert {api: (call.text, second) for api, call in calls.items()} == others
         draining.result()
-    kind.router.cli("drain", kind.ids[0], "--undo")
-    assert kind.ask(tokens=1, worker=kind.ids[0]).status == 200
+    backend.router.cli("drain", first, "--undo")
+    assert backend.ask("completions", worker=first)[1] == first
 
 
-def test_unanswered_requests_outlive_a_killed_worker_and_it_serves_again_after_a_restart(kind):
+def test_answers_outlive_a_killed_worker_and_it_serves_again_after_a_restart(backend):
+    """A stream that has begun goes on exactly where its token ids can be had, and ends with an error elsewhere."""
+    (first, second), tokens = backend.ids, 150
+    kinds = list(product(APIS, (False, True)))
     with ExitStack() as stack:
-        with kind.held():
-            # The other worker is full, so the next two can only go to the one that will die.
-            with ExitStack() as busy:
-                for _ in range(room := kind.workers[1]["max_batch_size"]):
-                    busy.enter_context(kind.begin("busy", LONG, True, kind.ids[1]))
-                kind.wait_for_loads(0, room)
-                calls = [stack.enter_context(kind.begin("Once", 4, stream)) for stream in (False, True)]
-                kind.wait_for_loads(2, room)
-            kind.wait_for_loads(2, 0)
-            kind.kill()
-        for response in map(whole, calls):
-            assert (kind.text(response), response.worker) == (kind.expected("Once", 4), kind.ids[1])
-    kind.revive()
-    kind.router.wait_ready()
-    assert kind.text(kind.ask(worker=kind.ids[0])) == kind.expected("Once", 4)
+        backend.router.cli("drain", second)
+        calls = [stack.enter_context(backend.begin(api, "Once", tokens, stream)) for api, stream in kinds]
+        for call, (_, stream) in zip(calls, kinds, strict=True):
+            assert not stream or call.begun().worker == first
+        with backend.held():
+            backend.wait_for_loads(len(kinds), 0)
+            backend.router.cli("drain", second, "--undo")
+            backend.kill()
+        got = {}
+        for call, (api, stream) in zip(calls, kinds, strict=True):
+            if stream and not backend.resumes(api):
+                with pytest.raises(Refused, match="cannot be continued"):
+                    print(call.text)
+            else:
+                got[api, stream] = call.text
+    with ThreadPoolExecutor(len(APIS)) as threads:
+        expected = dict(zip(APIS, threads.map(lambda api: backend.ask(api, "Once", tokens)[0], APIS), strict=True))
+    assert got == {(api, stream): expected[api] for api, stream in got}
+    backend.revive()
+    backend.router.wait_ready()
+    assert [backend.ask(api, worker=first)[1] for api in APIS] == [first] * len(APIS)

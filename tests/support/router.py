@@ -153,6 +153,10 @@ class Router:
     def status(self):
         return http(f"{self.metrics_url}/admin/status").json
 
+    def why(self, request_id):
+        """The records of the requests that have this id."""
+        return http(f"{self.metrics_url}/admin/requests/{request_id}").json.get("requests", [])
+
     def pauses(self):
         lines = http(f"{self.metrics_url}/metrics").body.decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith("router_pauses_total"))
