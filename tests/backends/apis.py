@@ -17,7 +17,8 @@ class Call:
     worker: str | None = None  # the first to answer
 
     def begun(self):
-        for text, self.worker in self.events:
+        for text, worker in self.events:
+            self.worker = worker
             self.pieces.append(text)
             if text:
                 break

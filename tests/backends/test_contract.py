@@ -4,7 +4,6 @@ The backends are our own workers, real Triton servers, and two more routers as O
 depends on all the tokens before it, so a gap, a repeat or a wrong resume changes the text.
 """
 
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
