@@ -95,6 +95,7 @@ class TritonCall:
     single: bool = False  # the client takes exactly one response
     wants_status: bool = False  # the client is told a model's error with its status code
     batch: tuple[int, ...] = ()  # the batch dimension that attached weights need
+    rest: bytes | None = None  # sent in place of `message`, to go on with an answer that was cut
     sent: bool = False  # a server has it now
     stopped: bool = False  # its client has asked that server to stop it
 

@@ -6,13 +6,14 @@ depends on all the tokens before it, so a gap, a repeat or a wrong resume change
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import product
+from itertools import islice, product
 
 import psutil
 import pytest
 
 from tests.backends.apis import APIS, Refused, begin
 from tests.support.router import serving, sim, wait_for
+from tests.support.triton import open_stream, parameter
 from tests.support.triton_llm import ToyModel, llm_servers
 from tests.support.tritonserver import existing
 
@@ -213,7 +214,7 @@ def test_a_clients_mistake_is_told_to_it_and_counts_against_no_worker(backend, a
     before, logged = backend.workers, len(backend.router.log)
     for _ in range(6):
         with pytest.raises(Refused):
-            backend.ask(api, tokens=10**6, worker=backend.ids[0])
+            backend.ask(api, "word " * 5000, worker=backend.ids[0])
     for was, now in zip(before, backend.workers, strict=True):
         assert (now["state"], now["restarts"], now["error"]) == ("ready", was["restarts"], was["error"])
     assert "out of service" not in backend.router.log[logged:]
@@ -275,3 +276,25 @@ def test_answers_outlive_a_killed_worker_and_it_serves_again_after_a_restart(bac
     backend.revive()
     backend.router.wait_ready()
     assert [backend.ask(api, worker=first)[1] for api in APIS] == [first] * len(APIS)
+
+
+def test_a_triton_clients_stream_of_token_ids_outlives_a_killed_triton_unless_a_penalty_would_differ(backends):
+    backend = backends["triton"]
+    router, prompt, first = backend.router, backend.toy.encode("Once"), backend.servers[0]
+    inputs = {"input_ids": prompt, "input_lengths": len(prompt), "request_output_len": 12, "streaming": True}
+    router.wait_ready()
+    router.cli("drain", backend.ids[1])
+    first.hold(5)
+    with open_stream(router.grpc) as plain, open_stream(router.grpc) as penalised:
+        plain.send("1", "tensorrt_llm", return_log_probs=False, **inputs)
+        penalised.send("2", "tensorrt_llm", presence_penalty=0.5, **inputs)
+        begun, _ = ([stream.next() for _ in range(5)] for stream in (plain, penalised))
+        router.cli("drain", backend.ids[1], "--undo")
+        first.kill()
+        results = begun + plain.collect()["1"]
+        assert "cannot be continued" in str(penalised.next())
+    first.release()
+    first.restart()
+    ids = [token for result in results for token in result.as_numpy("output_ids").flat]
+    assert ids == [token for token, _ in islice(backend.toy.tokens(prompt), 12)]
+    assert parameter(results[-1], "router_worker") == backend.ids[1]

@@ -5,7 +5,7 @@ from typing import Any
 from tritonclient.grpc import service_pb2 as pb
 
 from router.adapters.catalogue import Catalogue
-from router.backends.base import Attempt, Watcher
+from router.backends.base import Attempt, Progress, Watcher
 from router.backends.server import Lost, ServerBackend
 from router.backends.triton.channel import Channel
 from router.backends.triton.exchange import TritonExchange
@@ -13,7 +13,8 @@ from router.backends.triton.generate import GenerateExchange
 from router.backends.triton.health import Health
 from router.backends.triton.lora import LoraCache
 from router.backends.triton.models import read_language_model
-from router.core.request import Generate
+from router.backends.triton.resume import IdsSent
+from router.core.request import Generate, Request
 from router.model.language import LanguageModel
 from router.plan import ModelPlan
 
@@ -35,6 +36,10 @@ class TritonBackend(ServerBackend):
     @property
     def is_router(self) -> bool:
         return self.health.is_router
+
+    @staticmethod
+    def begin(request: Request) -> Progress:
+        return ServerBackend.begin(request) if isinstance(request.body, Generate) else IdsSent(request)
 
     async def ask(self, method: str, timeout_s: float, **fields: Any) -> Any:
         return await self.channel.ask(method, timeout_s, **fields)

@@ -39,7 +39,10 @@ class TritonExchange(Exchange):
         self._answering = False  # a response has been passed on, so the call cannot be sent again
 
     async def run(self) -> None:
-        await self.relay(cast(TritonCall, self.attempt.request.body))
+        call = cast(TritonCall, self.attempt.request.body)
+        if self.attempt.progress and self.attempt.progress.ids:  # a stop has no progress
+            call.rest = self.attempt.progress.rest()
+        await self.relay(call)
 
     async def relay(self, call: TritonCall) -> None:
         self.model = call.model
@@ -54,13 +57,16 @@ class TritonExchange(Exchange):
     def deliver(self, message: pb.ModelStreamInferResponse, final: bool) -> None:
         request = self.attempt.request
         tokens = _count_tokens(message.infer_response, request.watched) if request.prompt_tokens else 0
+        if request.watched:
+            self.attempt.progress.note(message.infer_response)
         self.attempt.output(message, tokens)
         if final:
             self.end()
 
     async def _send(self, call: TritonCall, attached: Adapter | None = None) -> None:
         request, is_router = self.attempt.request, self._health.is_router
-        data = await self._lora.attach(call.message, attached, call.batch) if attached else call.message
+        data = call.rest or call.message
+        data = await self._lora.attach(data, attached, call.batch) if attached else data
         own = {SALT_HEADER: request.caller.cache_scope} if is_router else {}
         if is_router or call.wants_status:  # only a status tells that a router is full or draining
             own[STATUS_HEADER] = "true"
