@@ -8,10 +8,12 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from aiohttp.helpers import parse_mimetype
 
 from router.core.errors import invalid, quote
 from router.core.json import to_json
+from router.protocols.openai_fields import OPTIONS
 
 FORM = "multipart/form-data"
 
@@ -29,7 +31,7 @@ class Upload:
 
 
 def read_form(body: bytes, content_type: str) -> dict[str, Any]:
-    """A value is text or an Upload, or a list of them where a name is repeated."""
+    """A value is text or an Upload, or a list of them where a name is repeated. `stream` and options are as in JSON."""
     boundary = parse_mimetype(content_type).parameters.get("boundary", "").encode(errors="replace")
     parts = (b"\r\n" + body).split(b"\r\n--" + boundary, _MOST_PARTS + 1)
     if not boundary or len(parts) < 2 or not parts[-1].startswith(b"--"):
@@ -37,10 +39,22 @@ def read_form(body: bytes, content_type: str) -> dict[str, Any]:
     values: dict[str, list[str | Upload]] = {}
     for name, value in map(_read_part, parts[1:-1]):
         values.setdefault(name, []).append(value)
-    fields: dict[str, Any] = {name: each if len(each) > 1 else each[0] for name, each in values.items()}
-    if isinstance(stream := fields.get("stream"), str):
-        fields["stream"] = _BOOLEANS.get(stream.lower(), stream)
-    return fields
+    return {name: _read_field(name, each) for name, each in values.items()}
+
+
+def _read_field(name: str, values: list[str | Upload]) -> Any:
+    if len(values) > 1:
+        if not name.endswith("[]") and any(isinstance(value, str) for value in values):
+            raise invalid(f"the form has {quote(name)} more than once; the name of a list ends in []")
+        return values
+    if not isinstance(value := values[0], str):
+        return value
+    if name == "stream":
+        return _BOOLEANS.get(value.lower(), value)
+    try:
+        return msgspec.json.decode(value, type=dict[str, Any]) if name in OPTIONS else value
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"the form's field '{name}' must be a JSON object: {error}") from error
 
 
 def _read_part(part: bytes) -> tuple[str, str | Upload]:

@@ -13,7 +13,8 @@ OPTIONS = frozenset(
 )
 PRIORITIES = ("priority", "strict_priority", "latency_sensitivity")
 STORED = ("previous_response_id", "background", "session_params")
-USUAL = frozenset({"model", "prompt", "messages", "input", "max_tokens", "temperature", "stream", "stream_options"})
+PICTURE_BACKGROUNDS = ("transparent", "opaque", "auto")  # the other meaning of `background`
+USUAL = frozenset({"model", "prompt", "max_tokens", "temperature", "stream", "stream_options"})  # need no check
 
 PROMPTS = ("prompt", "input", "documents", "text", "input_ids", "token_ids", "content", "texts", "input_prefix")
 LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "max_new_tokens")

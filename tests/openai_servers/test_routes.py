@@ -302,7 +302,7 @@ def test_the_sdk_streams_a_transcription_and_uploads_an_image(site):
     chunks = client.audio.transcriptions.create(model="open-v", file=SOUND, stream=True)
     assert [chunk.delta for chunk in chunks] == ["H", "i"]
     assert ("stream", None, b"true") in site.vllm.seen[0].form
-    client.images.edit(model="trtllm", image=("cat.png", SOUND), prompt="a hat")
+    client.images.edit(model="trtllm", image=("cat.png", SOUND), prompt="a hat", background="opaque")
     assert ("image", "cat.png", SOUND) in site.trtllm.seen[0].form
 
 
@@ -317,8 +317,9 @@ def test_the_sdk_streams_a_transcription_and_uploads_an_image(site):
         form(('name="model"', "vllm"), ('name="image"', "/pictures/cat.png")),
         form(('name="model"', "vllm"), ('name="image[]"', "/pictures/cat.png")),
         form(('name="model"', "vllm"), ('name="extra_params"', '{"lora_path": "x"}')),
+        form(('name="model"', "vllm"), ('name="extra_params"', "{}"), ('name="extra_params"', '{"lora_id": 1}')),
         form(('name="model"', "vllm"), ('name="lora"', '{"path": "x"}')),
-        form(('name="model"', "vllm"), *[('name="a"', "")] * 2000),
+        form(('name="model"', "vllm"), *[('name="a[]"', "")] * 2000),
     ],
     ids=lambda body: str(len(body)),
 )

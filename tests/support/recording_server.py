@@ -54,7 +54,7 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.send_response(answer.status)
             self.send_header("content-type", answer.content_type)
-            if "origin" in self.headers:  # as vLLM does by default
+            if "origin" in self.headers:  # as a server that allows every page does
                 self.send_header("access-control-allow-origin", "*")
                 self.send_header("access-control-allow-methods", "THEIRS")
             self.send_body(answer.body)

@@ -67,9 +67,9 @@ class OpenAiApi:
         }
         client = Client(self._gate, None, asked)
         targets = _servers_with(client, http.headers.get(f"{cors.PREFIX}request-method", "GET"), path)
-        if not targets:
-            raise RequestError(Code.PERMISSION_DENIED, "pages may call this router only from `listen.allowed_origins`")
-        return await forward(http, client, targets[0], path, {}, b"")
+        if not (targets and targets[0].pool.ready):
+            raise RequestError(Code.PERMISSION_DENIED, "no server can allow this origin; set `listen.allowed_origins`")
+        return await forward(http, client, targets[0], path, b"")
 
 
 async def _serve(http: web.Request, client: Client, path: str) -> web.StreamResponse:
@@ -86,7 +86,7 @@ async def _serve(http: web.Request, client: Client, path: str) -> web.StreamResp
     if path in LOADING and client.has_adapter_list:
         raise RequestError(Code.PERMISSION_DENIED, f"this API key may use only some adapters, and so not {path}")
     if target.pool.plan.engine == "openai":
-        return await forward(http, client, target, path, body, data if unread else None, form)
+        return await forward(http, client, target, path, data if unread else body, form)
     if path == "/tokenize":
         return await generate.tokenize(client, target, body)
     if path == "/detokenize":

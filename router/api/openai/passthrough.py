@@ -36,15 +36,10 @@ class _Answer:
 
 
 async def forward(
-    http: web.Request,
-    client: Client,
-    target: Target,
-    route: str,
-    body: dict[str, Any],
-    unread: bytes | None,
-    form: bool = False,
+    http: web.Request, client: Client, target: Target, route: str, given: dict[str, Any] | bytes, form: bool = False
 ) -> web.StreamResponse:
-    """`unread` is a body that goes on as it came, in place of `body`."""
+    """A body that is given as bytes goes on unread."""
+    body, unread = ({}, given) if isinstance(given, bytes) else (given, None)
     pool, outbox, query = target.pool, Outbox(), http.rel_url.raw_query_string
     caller = client.caller(priority=take_priority(client, body))
     name = take_adapter_name(target, body, client.headers.get(ADAPTER_HEADER))
@@ -68,9 +63,10 @@ async def forward(
         method=http.method.replace("HEAD", "GET"),
         unread=unread,
         form=form,
+        light=light,
     )
     request = admit(target, caller, call, None if light else adapter, size)  # an adapter has its model's tokenizer
-    request.light = call.light = light
+    request.light, request.internal = light, http.method == "OPTIONS"
     request.movable = route in METHODS or not light  # what may change one server must not go on to the next
     live = pool.submit(request, _Answer(call, outbox))
     try:

@@ -5,21 +5,12 @@ from typing import Any
 
 from router.api.access import Client
 from router.api.admit import ADAPTER_FIELD
-from router.api.web import parse_json
 from router.core.errors import invalid, quote
 from router.dispatch.service import Target
-from router.protocols.openai_fields import (
-    HOLDING_MEDIA,
-    INNER_PARTS,
-    MEDIA,
-    OPTIONS,
-    PRIORITIES,
-    STORED,
-    URL_PARTS,
-    USUAL,
-)
+from router.protocols import openai_fields as names
 
 _BY_NAME = "give the adapter's name as 'model'"
+_ONE_SERVER = "what one server stores, the next does not have; send the whole conversation"
 _NAMING = ("lora_name", "lora_path")  # SGLang takes a name in the second
 
 
@@ -29,27 +20,23 @@ def check_fields(body: dict[str, Any], query: dict[str, str]) -> None:
         raise invalid(f"'stream' must be true or false, not {quote(body['stream'])}")
     if not isinstance(body.get("cache_salt"), str | None):
         raise invalid(f"'cache_salt' must be a string, not {quote(body['cache_salt'])}")
-    all_options = list(_objects([body, query] if query else [body], OPTIONS))
-    for options in all_options:
-        for name in options.keys() - USUAL:
+    for options in _objects([body, query] if query else [body], names.OPTIONS):
+        for name in options.keys() - names.USUAL:
             if (value := options[name]) is None or value is False or (name == "lora" and options is body):
                 continue
-            if name in OPTIONS and isinstance(value, str) and "{" in value:  # a form's options are JSON in a string
-                all_options += _objects([parse_json(value.encode())], OPTIONS)
-            elif why := _why_refused(name):
+            if name in names.STORED and value not in names.PICTURE_BACKGROUNDS:
+                raise invalid(f"'{name}' is not passed on to servers: {_ONE_SERVER}")
+            if (adapter := ADAPTER_FIELD.search(name)) or name.endswith("_path"):
+                why = _BY_NAME if adapter else "it names a file on the server"
                 raise invalid(f"{quote(name)} is not passed on to servers: {why}")
-    held = [options[name] for options in all_options for name in HOLDING_MEDIA.intersection(options)]
-    for part in [*all_options, *_objects(held, INNER_PARTS)]:
-        for name in MEDIA.intersection(part):
-            _check_media(name, part[name])
-        if part.get("type") in URL_PARTS:
-            _check_media("url", part.get("url"))
-
-
-def _why_refused(name: str) -> str | None:
-    if name in STORED:
-        return "what one server stores, the next does not have; send the whole conversation"
-    return _BY_NAME if ADAPTER_FIELD.search(name) else "it names a server's file" if name.endswith("_path") else None
+            if name in names.MEDIA:
+                _check_media(name, value)
+            elif name in names.HOLDING_MEDIA:
+                for part in _objects([value], names.INNER_PARTS):
+                    for kind in names.MEDIA.intersection(part):
+                        _check_media(kind, part[kind])
+                    if part.get("type") in names.URL_PARTS:
+                        _check_media("url", part.get("url"))
 
 
 def _objects(left: list[Any], within: frozenset[str]) -> Iterator[dict[str, Any]]:
@@ -57,7 +44,7 @@ def _objects(left: list[Any], within: frozenset[str]) -> Iterator[dict[str, Any]
     while left:
         if isinstance(item := left.pop(), dict):
             yield item
-            left += [item[name] for name in within.intersection(item)]
+            left += map(item.get, within.intersection(item))
         elif isinstance(item, list):
             left += [each for each in item if isinstance(each, list | dict)]
 
@@ -80,8 +67,8 @@ def take_priority(client: Client, body: dict[str, Any]) -> int:
     if not client.has_key:
         return 0
     priority = body.get("priority")
-    for options in _objects([body], OPTIONS):
-        for name in PRIORITIES:
+    for options in _objects([body], names.OPTIONS):
+        for name in names.PRIORITIES:
             options.pop(name, None)
     return priority if isinstance(priority, int) and priority > 0 else 0
 

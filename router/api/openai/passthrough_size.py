@@ -29,8 +29,10 @@ def answers_of(body: dict[str, Any], size: Size) -> int:
 
 
 def _count(options: Any, *names: str) -> int:
-    values = map(options.get, names) if isinstance(options, dict) else ()
-    return next((value for value in values if type(value) is int and value > 0), 0)
+    for name in names if isinstance(options, dict) else ():
+        if type(value := options.get(name)) is int and value > 0:
+            return value
+    return 0
 
 
 def _prompts(route: str, body: dict[str, Any]) -> list[str | list[int]]:

@@ -6,7 +6,6 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from router.backends.openai.connection import Connection
 from router.backends.openai.limits import LlamaProps, read_page
@@ -19,51 +18,9 @@ from router.core.messages import ServerLimits
 from router.core.passthrough import CHAT, COMPLETIONS, OpenAiCall
 from router.core.request import Caller
 from router.protocols import openai_routes as routes
+from router.protocols.openai_listing import KINDS, ROUTER, Listing, LlamaAdapter, LlamaScale
 
-_ROUTER = "trtllm-router"
-_KINDS = {  # by `owned_by`
-    "vllm": "vllm",
-    "sglang": "sglang",
-    "llamacpp": "llama.cpp",
-    "tensorrt_llm": "trtllm-serve",
-    _ROUTER: _ROUTER,
-}
-_BY_MODEL_NAME = ("vllm", _ROUTER)
-
-
-class _Card(Struct):
-    id: str
-    owned_by: str | None = None
-    parent: str | None = None
-    root: str | None = None
-    # Servers that we do not know use these names too, for values of any type.
-    max_model_len: Any = None
-    meta: Any = None
-    status: Any = None
-
-    @property
-    def max_seq_len(self) -> int | None:
-        length = self.max_model_len or (self.meta.get("n_ctx") if isinstance(self.meta, dict) else None)
-        return length if isinstance(length, int) and length > 0 else None
-
-    @property
-    def in_memory(self) -> bool:
-        """With several models, llama.cpp lists those that it could load too."""
-        return not isinstance(self.status, dict) or self.status.get("value", "loaded") == "loaded"
-
-
-class _Listing(Struct):
-    data: list[_Card]
-
-
-class _LlamaAdapter(Struct):
-    id: int
-    path: str
-
-
-class _Scale(Struct):
-    id: int
-    scale: float = 0.0
+_BY_MODEL_NAME = ("vllm", ROUTER)
 
 
 @dataclass(slots=True)
@@ -87,8 +44,8 @@ async def read_offer(connection: Connection, kind: str | None, before: Offer | N
         raise Lost(f"it answered /v1/models with {status}; set `api_key` to the server's key")
     if status == 404 and healthy and kind in (None, "trtllm-serve"):
         return Offer(kind)  # the front of trtllm-serve's disaggregated servers lists no models
-    cards = _decode("/v1/models", status, body, _Listing).data
-    offer = Offer(kind or (_KINDS.get(cards[0].owned_by or "") if cards else None))
+    cards = _decode("/v1/models", status, body, Listing).data
+    offer = Offer(kind or (KINDS.get(cards[0].owned_by or "") if cards else None))
     if models := [card for card in cards if not card.parent]:
         offer.models = [card.id for card in models]
         offer.in_memory = [card.id for card in models if card.in_memory]
@@ -117,7 +74,7 @@ async def _read_llama_adapters(connection: Connection, models: list[str]) -> dic
     status, body = await connection.fetch("/lora-adapters")
     if status == 400:
         return {}  # it serves several models, and each applies the adapters that it was started with
-    files = _decode("/lora-adapters", status, body, list[_LlamaAdapter])
+    files = _decode("/lora-adapters", status, body, list[LlamaAdapter])
     stems = [PurePosixPath(file.path).stem for file in files]
     return {
         file.id: stem if stems.count(stem) == 1 and stem not in models else file.path
@@ -156,10 +113,10 @@ def translate(call: OpenAiCall, adapter: Adapter | None, caller: Caller, offer: 
     if call.light or call.form:
         return fields
     # These run the lowest number first, as we do. Others go the other way, or by a flag that we cannot see.
-    if caller.passes_priority and kind in ("vllm", _ROUTER):
+    if caller.passes_priority and kind in ("vllm", ROUTER):
         fields["priority"] = caller.priority
     # trtllm-serve refuses fields that it does not know, and knows this one in chat only.
-    if caller.cache_scope and (kind in ("vllm", "sglang", _ROUTER) or (kind == "trtllm-serve" and route == CHAT)):
+    if caller.cache_scope and (kind in ("vllm", "sglang", ROUTER) or (kind == "trtllm-serve" and route == CHAT)):
         salt: dict[str, Any] = {"cache_salt": caller.cache_scope}
         if route == routes.VERTEX:
             salt = {"parameters": convert(fields.get("parameters") or {}, dict[str, Any], "'parameters'") | salt}
@@ -201,7 +158,7 @@ def _from_server(call: OpenAiCall, adapter: Adapter, offer: Offer) -> dict[str, 
 def _scales(call: OpenAiCall, wanted: object, offer: Offer) -> list[dict[str, float]]:
     """llama.cpp applies all its adapters unless told otherwise, and ignores a number that it does not have."""
     try:
-        scales = {entry.id: entry.scale for entry in msgspec.convert(wanted, list[_Scale])}
+        scales = {entry.id: entry.scale for entry in msgspec.convert(wanted, list[LlamaScale])}
     except msgspec.ValidationError as error:
         raise invalid(f"'lora' must be a list of objects with `id` and `scale`: {error}") from error
     for number, scale in scales.items():
