@@ -94,6 +94,8 @@ def completion_fields(kind: str, prompt: list[int], sampling: Sampling, own_end:
         fields |= _guide(kind, sampling.guide)
     if needs_ids:
         fields |= {"detokenize": False} if kind == TRTLLM_SERVE else {"return_token_ids": True}
+    if kind == TRTLLM_SERVE and (sampling.presence_penalty or sampling.frequency_penalty):
+        fields["prompt_ignore_length"] = len(prompt)  # or they would count the prompt's tokens too
     if kind == LLAMA_CPP:
         fields |= {"repeat_penalty": sampling.repetition_penalty, "repeat_last_n": len(prompt) + sampling.max_tokens}
         fields |= {"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]}

@@ -1,4 +1,4 @@
-"""NVIDIA's load generators, unchanged, against the router on simulated workers."""
+"""NVIDIA's load generators, unchanged, against the router on simulated workers and on a mock vLLM."""
 
 import csv
 import json
@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from tests.openai_servers.conftest import servers
+from tests.support.completion_server import CompletionServer
 from tests.support.router import serving, sim
 from tests.support.tritonserver import peer_environment, triton_packages
 
@@ -26,10 +28,11 @@ def env(tmp_path_factory):
     return os.environ | {"PATH": path, "LD_LIBRARY_PATH": str(folder), "HF_HUB_OFFLINE": "1"}
 
 
-@pytest.fixture(scope="module")
-def router(tiny_model):
-    with serving({"llama": sim(tiny_model)}) as router:
-        yield router
+@pytest.fixture(scope="module", params=["sim", "openai"])
+def router(tiny_model, request):
+    with CompletionServer("vllm", tiny_model) as server:
+        with serving({"llama": sim(tiny_model) if request.param == "sim" else servers(server)}) as router:
+            yield router
 
 
 def run(command, env, folder):

@@ -146,6 +146,8 @@ def test_a_newer_trtllm_serve_tokenises_and_takes_penalties(site):
     with_start = decode(continuation([START_ID, *encode(PROMPT)], 8, repetition_penalty=1.5))
     assert site.router.text(model="trtllm-1.3", repetition_penalty=1.5) == with_start
     assert site.router.text(model="trtllm-1.3", add_special_tokens=False) == expected()
+    assert site.router.text(model="trtllm-1.3", presence_penalty=1.0)
+    assert site.mocks["trtllm-1.3"].state["seen"][-1]["body"]["prompt_ignore_length"] == 4
 
 
 @pytest.mark.parametrize("kind", KINDS)

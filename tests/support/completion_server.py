@@ -26,7 +26,7 @@ _DEFAULTS = {
 }
 _TRTLLM_FIELDS = {*NEUTRAL} - {"guide"} | {"model", "prompt", "max_tokens", "min_tokens", "stream", "stream_options"}
 _TRTLLM_FIELDS |= {"stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output"}
-_TRTLLM_FIELDS |= {"logprobs", "detokenize", "response_format", "lora_request", "add_special_tokens"}
+_TRTLLM_FIELDS |= {"logprobs", "detokenize", "response_format", "lora_request", "prompt_ignore_length"}
 
 
 @cache
