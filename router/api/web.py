@@ -12,26 +12,13 @@ from aiohttp import web
 from router.api.outbox import Outbox, Template
 from router.core.errors import Code, RequestError, invalid, quote
 from router.core.json import to_json
+from router.protocols.statuses import STATUSES
 
 MOST_JSON_BYTES = 64 << 20
 _LARGE_BYTES = 256 << 10
 _MOST_JSON_VALUES = 1_000_000
 MOST_BODY_BYTES = 2**31 - 1  # with binary tensors: what a gRPC message can hold
 
-STATUSES = {
-    Code.INVALID_ARGUMENT: 400,
-    Code.UNAUTHENTICATED: 401,
-    Code.PERMISSION_DENIED: 403,
-    Code.NOT_FOUND: 404,
-    Code.ALREADY_EXISTS: 409,
-    Code.RESOURCE_EXHAUSTED: 429,
-    Code.CANCELLED: 499,
-    Code.UNKNOWN: 500,
-    Code.INTERNAL: 500,
-    Code.UNIMPLEMENTED: 501,
-    Code.UNAVAILABLE: 503,
-    Code.DEADLINE_EXCEEDED: 504,
-}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 EVENT_STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",

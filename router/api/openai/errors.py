@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from router.api.web import STATUSES, event
+from router.api.web import event
 from router.core.errors import RequestError
+from router.protocols.statuses import STATUSES
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 

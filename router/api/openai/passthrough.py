@@ -1,5 +1,6 @@
 """Passes a call on to OpenAI servers."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,12 +20,10 @@ from router.protocols.openai_fields import ADAPTER_HEADER
 from router.protocols.openai_routes import MESSAGES, METHODS, NO_GPU
 
 
+@dataclass(slots=True)
 class _Answer:
-    __slots__ = ("_call", "_outbox")
-
-    def __init__(self, call: OpenAiCall, outbox: Outbox) -> None:
-        self._call = call
-        self._outbox = outbox
+    _call: OpenAiCall
+    _outbox: Outbox
 
     def output(self, item: bytes, worker: str) -> None:
         self._outbox.put(item)

@@ -21,14 +21,9 @@ from router.core.json import to_json
 from router.core.passthrough import Head, end_to_end
 from router.protocols.multipart import write_form
 from router.protocols.openai_routes import OPENAI_STREAMS
+from router.protocols.statuses import REFUSALS
 
 _HEALTH_S = 2.0
-_CODES = {  # for the counts and the log; the client gets the server's own answer
-    401: Code.UNAUTHENTICATED,
-    403: Code.PERMISSION_DENIED,
-    404: Code.NOT_FOUND,
-    429: Code.RESOURCE_EXHAUSTED,
-}
 
 
 class Server(NamedTuple):
@@ -130,7 +125,7 @@ class OpenAiExchange(Exchange):
         self._wire = None
         if not streamed:
             if status >= 300:
-                code = _CODES.get(status, Code.INVALID_ARGUMENT if status < 500 else Code.INTERNAL)
+                code = REFUSALS.get(status, Code.INVALID_ARGUMENT if status < 500 else Code.INTERNAL)
                 raise (ServerError if status in (500, 504) else RequestError)(code, f"the server answered {status}")
             if b'"finish_reason":"abort"' in body and not opaque:
                 call.ending = None

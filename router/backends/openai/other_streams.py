@@ -16,7 +16,6 @@ from router.protocols.openai_routes import MARKED_STREAMS
 _COUNT = re.compile(rb'"(\w{1,30}_(?:tokens|evaluated|predicted|count|n))": ?(\d{1,9})')
 _LAST = re.compile(rb'^ ?\[DONE\]|"type": ?"(message_stop|response\.(completed|incomplete|failed))"')
 _ABORTED = re.compile(rb'"finish_reason": ?("abort"|\{"type": ?"abort"(?!.*"status_code": ?4))')  # 4xx: a refusal
-_WAYS = (PROMPT_COUNTS, OUTPUT_COUNTS)
 
 
 class OtherRelay(Relay):
@@ -29,8 +28,10 @@ class OtherRelay(Relay):
     def usage_of(self, answer: bytes) -> Usage:
         """With what earlier pieces of the answer have told."""
         self._counts.update(_COUNT.findall(answer))
-        sums = ([sum(int(self._counts.get(n.encode(), 0)) for n in names) for names in ways] for ways in _WAYS)
-        return Usage(*(next(filter(None, each), None) for each in sums))
+        return Usage(self._count(PROMPT_COUNTS), self._count(OUTPUT_COUNTS))
+
+    def _count(self, ways: tuple[tuple[str, ...], ...]) -> int | None:
+        return next(filter(None, (sum(int(self._counts.get(name.encode(), 0)) for name in way) for way in ways)), None)
 
     def feed(self, data: bytes) -> bool:
         if not self.opaque:
