@@ -52,7 +52,7 @@ def test_a_stream_goes_on_elsewhere_as_one_answer(router, mocks, how):
 
 
 def test_a_stream_that_cannot_go_on_makes_the_sdk_raise(router, mocks):
-    _, stream, server = stream_until_held(router, mocks, seed=1)
+    _, stream, server = stream_until_held(router, mocks, presence_penalty=1)
     server.set(then="cut")
     with pytest.raises(openai.APIError, match="cannot be continued"):
         list(stream)
@@ -62,7 +62,7 @@ def test_a_stream_that_cannot_go_on_makes_the_sdk_raise(router, mocks):
 def test_a_stream_that_cannot_go_on_has_whole_events_then_an_error_and_no_done(router, mocks, then, message):
     for mock in mocks:
         mock.set(after=3, then=then)
-    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True, "seed": 1}
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True, "presence_penalty": 1}
     response = router.post("/v1/chat/completions", body)
     assert len(response.events) == 5 and message in response.events[-1]["error"]["message"]
     assert b"[DONE]" not in response.body

@@ -71,6 +71,21 @@ def test_a_chat_is_paused_once_its_server_has_shown_that_it_takes_token_ids(one_
     wait_for(lambda: router.pauses() == before + 1, "the pause to be counted")
 
 
+def test_a_stop_string_that_spans_a_pause_ends_the_answer(one_slot):
+    router, mock = one_slot
+    before, text = router.pauses(), answer("Once", 20, "lender")
+    mock.set(tokens_per_event=1)
+    stop = text[30:35]
+    stream = sdk(router).completions.create(model="lender", prompt="Once", max_tokens=20, stream=True, stop=stop)
+    chunks = [next(stream) for _ in range(8)]
+    assert text_of(complete(router, model="borrower", max_tokens=2, stream=True)) == answer("Once", 2, "borrower")
+    mock.set(after=None)
+    chunks += stream
+    assert "".join(chunk.choices[0].text for chunk in chunks) == text[:30]
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    wait_for(lambda: router.pauses() == before + 1, "the pause to be counted")
+
+
 def test_a_paused_completion_outlives_its_server(one_slot):
     router, mock = one_slot
     chunks, stream = held_stream(router, "lender", 200)

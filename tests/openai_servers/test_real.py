@@ -14,8 +14,10 @@ import psutil
 import pytest
 
 from tests.openai_servers.conftest import complete, counts_of, sdk, servers, text_of
+from tests.support.cutting import cutting, gist_of
 from tests.support.files import smol_folder, write_adapter, write_tiny_model
 from tests.support.router import LENDING, free_port, http, serving, wait_for
+from tests.support.scripted_model import STEPS, TOOLS, as_greedy, write_scripted_model
 
 pytestmark = [pytest.mark.optin, pytest.mark.timeout(900)]
 
@@ -42,11 +44,19 @@ def vllm_program():
 
 
 @contextmanager
-def vllm(*options):
+def vllm(*options, model=None):
     """SmolLM2, which may not be ready yet. In float32, its greedy text does not depend on what shares the batch."""
     port = free_port()
     usual = f"--host 127.0.0.1 --port {port} --dtype float32 --max-model-len 512 --max-num-seqs 16 --enforce-eager"
-    command = [vllm_program(), "serve", smol_folder(weights=True), "--served-model-name", "m", *usual.split(), *options]
+    command = [
+        vllm_program(),
+        "serve",
+        model or smol_folder(weights=True),
+        "--served-model-name",
+        "m",
+        *usual.split(),
+        *options,
+    ]
     process = subprocess.Popen(command, env=os.environ | VLLM_ENV, start_new_session=True)
     try:
         yield SimpleNamespace(url=f"http://127.0.0.1:{port}", process=process)
@@ -149,7 +159,8 @@ def test_no_request_is_lost_with_a_vllm(survivor, how):
 
 
 def test_paused_answers_on_vllm_equal_undisturbed_ones(survivor):
-    calls = [repeating(number, 16, model="lender") for number in range(int(os.environ.get("PAUSED_ANSWERS", "100")))]
+    count = int(os.environ.get("PAUSED_ANSWERS", "100"))
+    calls = [repeating(number, 16, model="lender") for number in range(count)]
     wait_until_up(survivor)
     expected = direct_gists(survivor, calls)
     model = servers(survivor, max_batch_size=16, adapters={"gpu_slots": 1}, stall_s=120)
@@ -163,6 +174,76 @@ def test_paused_answers_on_vllm_equal_undisturbed_ones(survivor):
                 complete(router, model="borrower", max_tokens=1, stream=True)
             assert [gist(answer.result()) for answer in answers] == expected[start : start + 4]
         assert router.pauses() >= len(calls)
+
+
+@pytest.fixture(scope="module")
+def parsing(tmp_path_factory):
+    """A vLLM that reasons, says a few words and calls two tools."""
+    parsers = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3")
+    with vllm(*parsers, model=write_scripted_model(tmp_path_factory.mktemp("scripted"))) as server:
+        wait_until_up(server)
+        yield server
+
+
+def scripted(**fields):
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "temperature": 0}
+    return body | {"stream": True, "stream_options": {"include_usage": True}} | fields
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"logprobs": True, "top_logprobs": 1, "return_token_ids": True},
+        {"max_tokens": 30},
+        {"stop": ["Paris"]},
+        {"frequency_penalty": 0.1, "seed": 1, "temperature": 1},
+        {"tools": None},
+    ],
+    ids=str,
+)
+def test_vllms_reasoning_and_calls_go_on_wherever_they_are_cut(parsing, fields):
+    direct = http(parsing.url + CHAT, scripted(**fields))
+    undisturbed = gist_of(direct)
+    assert undisturbed["reasoning"] and undisturbed["content"] and (undisturbed["calls"] or "tools" in fields)
+    with cutting(parsing.url) as proxy, serving({"m": servers(proxy)}) as router:
+        for events in range(1, undisturbed["usage"][1]):
+            proxy.cut_after = events
+            assert gist_of(router.post(CHAT, scripted(**fields))) == undisturbed, events
+        assert total(router.metrics_url, "router_resumes_total") > len(STEPS) / 3
+
+
+def test_sampled_reasoning_and_calls_go_on_through_a_second_router(parsing):
+    undisturbed = gist_of(http(parsing.url + CHAT, scripted()))
+    with (
+        serving({"m": servers(parsing)}) as second,
+        cutting(second.url) as proxy,
+        serving({"m": servers(proxy)}) as router,
+    ):
+        for events in range(1, len(STEPS)):
+            proxy.cut_after = events
+            response = router.post(CHAT, scripted(temperature=1))
+            if "error" in response.events[-1]:  # where the next token has no text, one chosen by chance must come again
+                assert events in (5, 6) and "did not repeat" in response.events[-1]["error"]["message"]
+            else:
+                gist = gist_of(response)
+                assert gist | {kind: as_greedy(gist[kind]) for kind in ("reasoning", "content")} == undisturbed
+
+
+def test_vllms_answers_with_stop_strings_are_paused(survivor):
+    wait_until_up(survivor)
+    body = {"model": "lender", "prompt": "Count: one, two, three,", "temperature": 0, "max_tokens": 40, "stream": True}
+    text = gist(http(survivor.url + COMPLETIONS, body))[0]
+    body["stop"] = [text[-12:-6]]
+    model = servers(survivor, max_batch_size=16, adapters={"gpu_slots": 1}, stall_s=120)
+    with serving({"m": model}, latency_targets=LENDING) as router, ThreadPoolExecutor(1) as threads:
+        undisturbed = gist(router.post(COMPLETIONS, body))
+        time.sleep(1)  # so that the adapter counts as one that returns
+        answer = threads.submit(router.post, COMPLETIONS, body)
+        while not answer.done():
+            time.sleep(0.6)
+            complete(router, model="borrower", max_tokens=1, stream=True)
+        assert gist(answer.result()) == undisturbed and undisturbed[2] == "stop" and router.pauses()
 
 
 def test_aiperf_completes_every_request(router, tmp_path):

@@ -1,13 +1,15 @@
 """A mock OpenAI server in each dialect: python -m tests.support.openai_server PORT [--dialect D] [--adapters a,b].
 
 Four characters are one token, and each token depends on the adapter and on all the text before it. So a wrong adapter,
-a gap or a repeat shows. The vLLM dialect gives and takes token ids, holds text back for stop strings, and has vLLM's
-fault with a prompt that ends in mid-character. POST /mock changes `Mock.mode`, and GET /mock tells what it has seen.
+a gap or a repeat shows. The vLLM dialect gives and takes token ids, holds text back for stop strings, parses reasoning
+and calls, and has vLLM's fault with a prompt that ends in mid-character. SGLang's gives ids in completions only.
+POST /mock changes `Mock.mode`, and GET /mock tells what it has seen.
 """
 
 import argparse
 import asyncio
 import json
+import random
 import re
 import subprocess
 import sys
@@ -19,6 +21,7 @@ from pathlib import Path
 from aiohttp import web
 
 OWNERS = {"vllm": "vllm", "sglang": "sglang", "llama.cpp": "llamacpp", "trtllm-serve": "tensorrt_llm", "other": "me"}
+SPECIAL = "|sp|"  # a token that streams leave out, and /detokenize spells
 BASE = "served-base"
 MODE = {
     "step_s": 0.0,
@@ -28,6 +31,10 @@ MODE = {
     "hang": False,  # makes no tokens, though it answers probes
     "after": None,  # after this many tokens of a stream, does what `then` says
     "then": "cut",  # cut (in mid-event) | end | error | abort | wait (until `after` changes)
+    "afterwards": {},  # changes to this mode, made when it does so
+    "sampled": False,  # no two answers are alike
+    "marks": {},  # the length of prompt and answer -> the token that follows; see `parse`
+    "parser_reads_prompt": True,  # most of vLLM's reasoning parsers do, but not all
     "stops_at": None,  # the length of prompt and answer at which a stream ends by itself
     "wide": False,  # every two tokens of an answer are one character
     "without": [],  # what an older vLLM lacks: return_token_ids, kv_transfer_params, detokenize
@@ -39,11 +46,11 @@ MODE = {
 }
 
 
-def answer(prompt, tokens, adapter="", wide=False):
+def answer(prompt, tokens, adapter="", wide=False, marks=None):
     state, text = zlib.crc32(f"{adapter}|{prompt}".encode()), ""
     for _ in range(tokens):
         lead = " " if not wide else ">" if (prompt + text)[-4:-3] == "<" else "<"
-        text += (token := f"{lead}{state % 4096:03x}")
+        text += (token := (marks or {}).get(str(len(f"{prompt}{text}") // 4), f"{lead}{state % 4096:03x}"))
         state = zlib.crc32(token.encode(), state)
     return text
 
@@ -60,6 +67,40 @@ def spell(ids):
 def readable(spelling):
     """In a wide answer, "<abc>def" is one character, and "<abc" the first half of one."""
     return re.sub(r"<\w{3}(>\w{3})?", lambda m: chr(0x4E00 + int(m[1][1:], 16)) if m[1] else "\ufffd", spelling)
+
+
+def parse(prompt, made, whole):
+    """An answer's texts: its "reasoning", its "content", and each call under its index.
+
+    [th] and [/t] enclose reasoning, and [cl] and [/c] a call, whose first token is its name. As in vLLM, the prompt
+    tells only whether reasoning is open, and a newline is held back until text follows it.
+    """
+    kind, texts = "reasoning" if prompt.rfind("[th]") > prompt.rfind("[/t]") else "content", {}
+    for part in re.split(r"(\[..\])", made if whole else made.rstrip("\n")):
+        if part == "[cl]":
+            kind = sum(type(key) is int for key in texts)
+        elif part in ("[th]", "[/t]", "[/c]"):
+            kind = "reasoning" if part == "[th]" else "content"
+        elif part:
+            texts[kind] = texts.get(kind, "") + part
+    return texts
+
+
+def delta_between(before, after):
+    delta = {}
+    for kind, text in after.items():
+        if (new := text[len(before.get(kind, "")) :]) and type(kind) is str:
+            delta[kind] = new
+        elif new:
+            call = {"index": kind, "function": {"arguments": new}}
+            if kind not in before:
+                call |= {
+                    "id": uuid.uuid4().hex,
+                    "type": "function",
+                    "function": {"name": new[:4], "arguments": new[4:]},
+                }
+            delta.setdefault("tool_calls", []).append(call)
+    return delta
 
 
 def weights_of(folder):
@@ -160,7 +201,12 @@ class Mock:
 
     async def generate(self, request, body, adapter):
         chat, mode = "messages" in body, self.mode
-        has = set() if self.dialect != "vllm" else {"return_token_ids", "kv_transfer_params"} - set(mode["without"])
+        has = {"vllm": {"return_token_ids", "kv_transfer_params"}, "sglang": {"return_token_ids"}}.get(
+            self.dialect, set()
+        )
+        has -= set(mode["without"])
+        if self.dialect == "sglang" and chat and body.get("stream") and body.get("return_token_ids"):
+            return refusal(400, "return_token_ids is not supported with streaming")
         prompt = "".join(str(m["content"]) for m in body["messages"]) if chat else body["prompt"]
         if chat and "kv_transfer_params" in has & body.keys():
             prompt = body["kv_transfer_params"]["prompt_token_ids"]
@@ -168,12 +214,13 @@ class Mock:
         prompt_ids = prompt if given or (chat and isinstance(prompt, list)) else encode(str(prompt))
         prompt = spell(prompt) if given else str(prompt)
         with_ids = "return_token_ids" in has and body.get("return_token_ids")
-        stops = body.get("stop") or []
+        stops = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop") or []
         count = body.get("max_tokens") or body.get("max_completion_tokens") or 16
         reason = "length"
         if body.get("stream") and mode["stops_at"] and mode["stops_at"] - len(prompt) // 4 < count:
             count, reason = mode["stops_at"] - len(prompt) // 4, "stop"
-        text = answer(prompt, count, adapter, mode["wide"])
+        text = answer(prompt, count, random.random() if mode["sampled"] else adapter, mode["wide"], mode["marks"])
+        parses = chat and any(token[0] == "[" for token in mode["marks"].values())
         if ends := [text.index(stop) + len(stop) for stop in stops if stop in text]:
             count, reason = -(-min(ends) // 4), "stop"
         usage = {"prompt_tokens": len(prompt_ids), "completion_tokens": count}
@@ -189,7 +236,7 @@ class Mock:
 
         def shown(tokens):
             """The text that a client has after so many."""
-            made = readable(text[: 4 * tokens])
+            made = readable(text[: 4 * tokens]).replace(SPECIAL, "")
             if prompt[-4:-3] == "<" and tokens:
                 made = readable(prompt + text[: 4 * tokens])
             if tokens >= count:
@@ -201,7 +248,13 @@ class Mock:
             piece = shown(end)[len(shown(start)) :] if stops or mode["wide"] else text[4 * start : 4 * end]
             event, ids = choice(piece, reason if end >= count else None), encode(text[4 * start : 4 * end])
             event["choices"][0].get("delta", {}).pop("role", None)
-            if "return_token_ids" in has:
+            if parses:
+                read = prompt if mode["parser_reads_prompt"] else ""
+                before, after = (parse(read, shown(tokens), tokens >= count) for tokens in (start, end))
+                event["choices"][0]["delta"] = delta_between(before, after)
+                if end >= count and reason == "stop" and 0 in after:
+                    event["choices"][0]["finish_reason"] = "tool_calls"
+            if "return_token_ids" in has and (with_ids or self.dialect == "vllm"):
                 event["choices"][0]["token_ids"] = ids if with_ids else None
                 if not chat:
                     event["choices"][0]["prompt_token_ids"] = prompt_ids if with_ids and not start else None
@@ -235,6 +288,7 @@ class Mock:
             while mode["after"] == at and mode["then"] == "wait":
                 await asyncio.sleep(0.01)
             if mode["after"] == at:
+                mode |= mode["afterwards"]
                 if mode["then"] == "error":
                     await send(json.dumps({"error": {"message": "boom", "code": mode["error_code"]}}))
                     await send("[DONE]")
@@ -255,7 +309,8 @@ class Mock:
 
     async def detokenize(self, request):
         text = readable(spell((await request.json())["tokens"]))
-        return web.json_response({"prompt": text}, status=404 if "detokenize" in self.mode["without"] else 200)
+        key = "text" if self.dialect == "sglang" else "prompt"
+        return web.json_response({key: text}, status=404 if "detokenize" in self.mode["without"] else 200)
 
     def app(self):
         app = web.Application(client_max_size=1 << 27)
@@ -265,6 +320,7 @@ class Mock:
             routes.append(web.get("/lora-adapters", self.lora_adapters))
         if self.dialect == "vllm":
             routes += [web.post("/v1/load_lora_adapter", self.load), web.post("/v1/unload_lora_adapter", self.unload)]
+        if self.dialect in ("vllm", "sglang"):
             routes.append(web.post("/detokenize", self.detokenize))
         app.add_routes([*routes, web.get("/v1/models", self.models)])
         return app

@@ -16,7 +16,13 @@ from router.model.token_ratio import TokenRatio
 _GIVE_IDS = ("vllm", "trtllm-router")
 _GIVE_USAGE = (*_GIVE_IDS, "sglang", "trtllm-serve")  # llama.cpp gives `timings` unasked
 IDS_REFUSED = b'{"error":{"message":"\'return_token_ids\' cannot be honoured'  # by an older router
+_DETOKENIZE = "/detokenize"
 _TRIAL_IDS = [1, 2, 3]
+_TRIALS: dict[str, dict[str, Any]] = {
+    CHAT: {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1, "return_token_ids": True}
+    | {"kv_transfer_params": {"prompt_token_ids": _TRIAL_IDS}},
+    _DETOKENIZE: {"tokens": _TRIAL_IDS},
+}
 
 
 class Counts:
@@ -26,38 +32,43 @@ class Counts:
         self.gives_ids = True
         self.answers = TokenRatio()
         self._connection = connection
-        self._chat_takes_ids = False
-        self._trial: asyncio.Task[None] | None = None
+        self._proven: set[str] = set()  # the routes that are known to take token ids
+        self._trials: dict[str, asyncio.Task[None]] = {}
 
     def forget(self) -> None:
         """The server has failed, and may come back as another version."""
-        if self._trial:
-            self._trial.cancel()
-        self.gives_ids, self._chat_takes_ids, self._trial = True, False, None
+        while self._trials:
+            self._trials.popitem()[1].cancel()
+        self.gives_ids, self._proven = True, set()
 
     def ask(self, transcript: Transcript, offer: Offer) -> dict[str, Any]:
         """The fields to add to a request."""
         call, transcript.tokens_per_character = transcript.call, self.answers.value
         if transcript.resumable and self.gives_ids and offer.kind in _GIVE_IDS:
-            if call.route == CHAT and not self._trial:
-                self._trial = asyncio.create_task(self._try_chat(next(iter(offer.models), "")))
-            transcript.takes_ids = lambda: call.route == COMPLETIONS or self._chat_takes_ids
+            needed = _TRIALS.keys() & {call.route, _DETOKENIZE if transcript.stops else ""}
+            for route in needed - self._trials.keys():
+                self._trials[route] = asyncio.create_task(self._try(route, next(iter(offer.models), "")))
+            transcript.takes_ids = lambda: needed <= self._proven
             return {"return_token_ids": True}
         transcript.takes_ids = lambda: False
+        added: dict[str, Any] = {}
+        # SGLang gives ids only in a completion, and its repetition penalty passes over the prompt.
+        if transcript.resumable and offer.kind == "sglang" and call.route == COMPLETIONS:
+            added["return_token_ids"] = transcript.parsed = True  # its text can stop short of a token's end
+            transcript.extendable &= "repetition_penalty" not in call.fields
         options = call.fields.get("stream_options") or {}
         streamed = call.fields.get("stream") and call.route in (COMPLETIONS, CHAT)
         if streamed and offer.kind in _GIVE_USAGE and isinstance(options, dict) and not transcript.wants_usage:
             # Some servers would otherwise add counts to every event, which the client would see.
-            return {"stream_options": options | {"include_usage": True, "continuous_usage_stats": False}}
-        return {}
+            added["stream_options"] = options | {"include_usage": True, "continuous_usage_stats": False}
+        return added
 
-    async def _try_chat(self, model: str) -> None:
-        """An older vLLM gives ids but ignores those in a chat request, so a paused chat could not go on."""
-        body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-        body |= {"return_token_ids": True, "kv_transfer_params": {"prompt_token_ids": _TRIAL_IDS}}
+    async def _try(self, route: str, model: str) -> None:
+        """An older vLLM gives ids but ignores those in a chat request, and a proxy may not pass /detokenize."""
         with suppress(Lost, ValueError):
-            status, answer = await self._connection.fetch(CHAT, body)
-            echoed = msgspec.json.decode(answer, type=dict[str, Any]).get("prompt_token_ids")
-            self._chat_takes_ids = echoed == _TRIAL_IDS
+            status, answer = await self._connection.fetch(route, {"model": model} | _TRIALS[route])
             if status == 429 or status >= 500:
-                self._trial = None
+                del self._trials[route]
+            fields = msgspec.json.decode(answer, type=dict[str, Any])
+            if status == 200 and (fields.get("prompt_token_ids") == _TRIAL_IDS or route == _DETOKENIZE):
+                self._proven.add(route)

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from router.backends.base import Attempt
 from router.backends.openai.resume import Continuation
-from router.backends.openai.transcript import Transcript, Usage
+from router.backends.openai.transcript import Transcript
 from router.backends.server import Lost
 from router.core.errors import Code, RequestError
 from router.core.passthrough import RESPONSES
+from router.protocols.openai_events import TEXT_KEYS, Choice, Event, decode_event, texts_in
 
 DONE = b"data: [DONE]\n\n"
 
@@ -23,69 +23,13 @@ _UNAVAILABLE = (502, 503, "unavailable")
 _SERVER_ERRORS = (500, 504, "internal", None)
 _IDS = re.compile(rb'token_ids": ?\[[^\]]*\]')  # a quote inside a JSON string is escaped, so this cannot match text
 _MOST_HELD_EVENTS = 64
-_A_TOKEN = "call"  # stands for a piece of a tool call, in the count of characters
+# An event of one text and its ids, in three parts: before the text, between it and the ids, and after them.
+_FORM = re.compile(rb'(.*"(?:text|content|reasoning\w*)": ?)"(?:[^"\\]|\\.)+"(.*"token_ids": ?\[)[^]]+(\].*\n\n)')
+_decode_text = msgspec.json.Decoder(str).decode
 
 
 class ServerError(RequestError):
     """A 500 or its like, which the request itself may have provoked."""
-
-
-class _Delta(Struct, gc=False):
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[msgspec.Raw] | None = None
-
-
-class _Choice(Struct, gc=False):
-    text: str | None = None
-    delta: _Delta | None = None
-    finish_reason: str | None = None
-    token_ids: list[int] | None = None
-    prompt_token_ids: msgspec.Raw = msgspec.Raw()  # in a completion
-
-
-class _Usage(Usage, gc=False):
-    input_tokens: int | None = None  # this and the next: /v1/responses
-    output_tokens: int | None = None
-
-
-class _Timings(Struct, gc=False):
-    cache_n: int = 0
-    prompt_n: int = 0
-    predicted_n: int = 0
-
-
-class _Whole(Struct, gc=False):
-    usage: _Usage | None = None
-    timings: _Timings | None = None  # llama.cpp's
-    response: "_Whole | None" = None
-
-    def counts(self) -> Usage | None:
-        if usage := self.usage:
-            return Usage(usage.prompt_tokens or usage.input_tokens, usage.completion_tokens or usage.output_tokens)
-        if timings := self.timings:
-            return Usage(timings.cache_n + timings.prompt_n, timings.predicted_n)
-        return self.response.counts() if self.response else None
-
-
-class _Event(_Whole, gc=False):
-    choices: list[_Choice] | None = None
-    prompt_token_ids: msgspec.Raw = msgspec.Raw()  # in a chat
-    error: Any = None
-    type: str | None = None  # this and the next: /v1/responses
-    delta: str | None = None
-
-
-# Only the fields above are built, and the rest is skipped. The event is relayed as the bytes that came.
-_decode = msgspec.json.Decoder(_Event).decode
-
-
-def usage_of(answer: bytes) -> Usage | None:
-    try:
-        return msgspec.json.decode(answer, type=_Whole).counts()
-    except ValueError:
-        return None
 
 
 def _renaming(theirs: str, ours: str) -> Rewrite | None:
@@ -97,11 +41,18 @@ def _renaming(theirs: str, ours: str) -> Rewrite | None:
     return lambda data: data.replace(tight, new).replace(spaced, new)
 
 
+def _text(quoted: bytes) -> str:
+    try:
+        return _decode_text(quoted)
+    except ValueError:
+        return ""
+
+
 class Relay:
     """One attempt's stream."""
 
     __slots__ = (
-        *("_attempt", "_call", "_continuation", "_held", "_hides_usage", "_part", "_transcript"),
+        *("_attempt", "_call", "_continuation", "_form", "_held", "_hides_usage", "_part", "_transcript"),
         *("done", "flowing", "hides_ids", "rename"),
     )
 
@@ -120,6 +71,7 @@ class Relay:
         # Events with no text wait for one that has some. Until the first token, that lets the request start again,
         # and after it, a resumed answer can take back the tokens of a half-made character.
         self._held: list[bytes] = []
+        self._form: tuple[bytes, bytes, bytes, bytes, str] | None = None  # see `_learn_form`
         self.flowing = False
         self.done = False
 
@@ -129,6 +81,17 @@ class Relay:
 
     def feed(self, data: bytes) -> bool:
         """Returns whether it held more than comments. Raises at an error event."""
+        transcript = self._transcript
+        if self._form and not (self._part or self._held):
+            before, between, after, shown, kind = self._form
+            quoted, _, token = data[len(before) : -len(after)].rpartition(between)
+            if token.isdigit() and data.startswith(before) and data.endswith(after) and (text := _text(quoted)):
+                transcript.ids.append(int(token))
+                transcript.sent_ids = transcript.tokens = transcript.sent_ids + 1
+                transcript.characters += len(text)
+                transcript.pieces.append((transcript.sent_ids, kind, text))
+                self._attempt.output(shown % quoted if self.hides_ids else self._shown(data), 1)
+                return True
         if self._part:
             data = self._part + data
         if 13 in data:
@@ -137,7 +100,7 @@ class Relay:
         self._part = events.pop()
         if self._continuation:
             events = self._continuation.rewrite(events)
-        transcript, held, ready, alive = self._transcript, self._held, 0, False
+        held, ready, alive = self._held, 0, False
         try:
             for event in events:
                 if payload := event[5:] if event[:5] == b"data:" else event.partition(b"\ndata:")[2]:
@@ -170,7 +133,7 @@ class Relay:
         """Returns whether the client must get the event at once, or None if it is not for the client."""
         transcript = self._transcript
         try:
-            event = _decode(payload)
+            event = decode_event(payload)
         except ValueError:
             self.done = payload.strip() == b"[DONE]"
             transcript.events += not self.done
@@ -182,29 +145,7 @@ class Relay:
             self._note_start(event, payload)
         urgent = False
         for choice in event.choices or ():
-            if choice.finish_reason == "abort":
-                raise Lost("it aborted the request")
-            text, ids = choice.text, choice.token_ids
-            if delta := choice.delta:
-                text = delta.content
-                if parsed := delta.reasoning_content or delta.reasoning or (delta.tool_calls and _A_TOKEN):
-                    text, transcript.resumable = parsed, False  # the state of the server's parser is not in the ids
-            if ids:
-                transcript.ids += ids
-                urgent |= not transcript.resumable  # trtllm-serve gives ids in place of text
-            if text:
-                urgent = True
-                transcript.events += 1
-                transcript.characters += len(text)
-                if not (ids and transcript.prompt_ids):
-                    transcript.resumable = False
-                elif transcript.resumable:
-                    transcript.pieces.append(text)
-                    if len(ids) == 1:  # a server gives no text for a token that ends within a character
-                        transcript.whole_ids = len(transcript.ids)
-            if choice.finish_reason:
-                urgent = True
-                transcript.finishes += 1
+            urgent |= self._note_choice(choice, whole)
         if event.type:
             urgent = bool(event.delta) or event.type in _LAST_OF_A_RESPONSE
             transcript.events += bool(event.delta)
@@ -215,7 +156,35 @@ class Relay:
             return None if self._hides_usage and event.usage and not event.choices else True
         return urgent or (self.flowing and not transcript.resumable)
 
-    def _note_start(self, event: _Event, payload: bytes) -> None:
+    def _note_choice(self, choice: Choice, event: bytes) -> bool:
+        if choice.finish_reason == "abort":
+            raise Lost("it aborted the request")
+        transcript, ids = self._transcript, choice.token_ids or ()
+        texts = [(kind, holder[key]) for kind, holder, key in texts_in(choice.delta or {"text": choice.text})]
+        transcript.ids += ids
+        transcript.events += bool(texts)
+        transcript.finishes += bool(choice.finish_reason)
+        if (texts or ids) and not (ids and transcript.prompt_ids):
+            transcript.resumable = False
+        for kind, text in texts:
+            transcript.characters += len(text)
+            if transcript.resumable:
+                transcript.pieces.append((len(transcript.ids), kind, text))
+                transcript.parsed |= kind not in ("content", "text")
+        if len(ids) != 1 or len(texts) != 1:  # a server gives no text for a special token, or for part of a character
+            transcript.plain_from = transcript.characters
+        elif transcript.resumable and transcript.begun and not (self._form and self._form[-1] == kind):
+            self._learn_form(event + b"\n\n", kind)
+        return bool(texts or choice.finish_reason or (ids and not transcript.resumable))  # trtllm-serve: ids or text
+
+    def _learn_form(self, event: bytes, kind: str) -> None:
+        """Most events differ from the one before only in their text and their id, so `feed` need not decode them."""
+        if kind in TEXT_KEYS and not self._continuation and (parts := _FORM.fullmatch(event)):
+            before, between, after = parts.groups()
+            shown = self._shown(before).replace(b"%", b"%%") + b"%b" + self._shown(between + after).replace(b"%", b"%%")
+            self._form = before, between, after, shown, kind
+
+    def _note_start(self, event: Event, payload: bytes) -> None:
         transcript = self._transcript
         transcript.first_event = payload
         for holder in (event, *(event.choices or ())):
@@ -223,16 +192,17 @@ class Relay:
                 transcript.prompt_ids = ids
                 self._attempt.count_prompt(ids.count(b",") + 1)
 
-    def _deliver(self, data: bytes) -> None:
-        transcript = self._transcript
+    def _shown(self, data: bytes) -> bytes:
         if self.hides_ids:
             data = _IDS.sub(b'token_ids":null', data)  # as vLLM has it when it is not asked
-        if self.rename:
-            data = self.rename(data)
+        return self.rename(data) if self.rename else data
+
+    def _deliver(self, data: bytes) -> None:
+        transcript = self._transcript
         told = transcript.tokens
         tokens = transcript.sent_ids or int(transcript.characters * transcript.tokens_per_character)
         transcript.tokens = tokens = tokens if tokens > transcript.events else transcript.events
-        self._attempt.output(data, tokens - told)
+        self._attempt.output(self._shown(data), tokens - told)
 
     def _fail(self, error: Any, event: bytes) -> None:
         code = error.get("code") if isinstance(error, dict) else None

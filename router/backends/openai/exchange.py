@@ -1,13 +1,14 @@
 """One attempt on one OpenAI server: its answer, and what each kind of error leads to."""
 
 import asyncio
+from contextlib import suppress
 from typing import NamedTuple
 
 from router.backends.base import Attempt
 from router.backends.openai.connection import Connection, Unreachable
 from router.backends.openai.counts import IDS_REFUSED, Counts
 from router.backends.openai.dialects import translate
-from router.backends.openai.events import Relay, ServerError, usage_of
+from router.backends.openai.events import Relay, ServerError
 from router.backends.openai.health import Health
 from router.backends.openai.loader import Loader
 from router.backends.openai.other_streams import OtherRelay
@@ -20,6 +21,7 @@ from router.core.errors import Code, RequestError
 from router.core.json import to_json
 from router.core.passthrough import Head, end_to_end
 from router.protocols.multipart import write_form
+from router.protocols.openai_events import usage_of
 from router.protocols.openai_routes import OPENAI_STREAMS
 from router.protocols.statuses import REFUSALS
 
@@ -46,8 +48,12 @@ class OpenAiExchange(Exchange):
     async def relay(self, attempt: Attempt, transcript: Transcript) -> None:
         """Sends the transcript's call, and gives `attempt` the answer."""
         server = self._server
+        *starts, last_start = transcript.starts()
         try:
-            await self._ask(attempt, transcript)
+            for start in starts:
+                with suppress(CannotContinue):
+                    return await self._ask(attempt, transcript, start)
+            await self._ask(attempt, transcript, last_start)
         except Lost as lost:
             server.health.failed(str(lost), isinstance(lost, Unreachable))
             if lost.suspect:
@@ -69,7 +75,7 @@ class OpenAiExchange(Exchange):
             self._wire.close()
             self._wire = None
 
-    async def _ask(self, attempt: Attempt, transcript: Transcript) -> None:
+    async def _ask(self, attempt: Attempt, transcript: Transcript, start: int) -> None:
         (connection, health, loader, counts), call, request = self._server, transcript.call, attempt.request
         adapter, offer = request.adapter, health.offer
         given = translate(call, adapter, request.caller, offer)
@@ -81,7 +87,7 @@ class OpenAiExchange(Exchange):
             if to_load:
                 await loader.load(to_load)
             fields = given | counts.ask(transcript, offer)
-            if rest := Continuation(transcript, fields) if transcript.begun else None:
+            if rest := Continuation(transcript, fields, start) if transcript.begun else None:
                 fields = await rest.request(connection)
             self._hang_up()
             body = write_form(fields) if call.form else (to_json(fields) if call.unread is None else call.unread,)
@@ -140,7 +146,7 @@ class OpenAiExchange(Exchange):
             if usage.completion_tokens:
                 counts.answers.learn(transcript.characters, usage.completion_tokens)
                 attempt.output(None, usage.completion_tokens - transcript.tokens)
-        elif relay.hides_ids and transcript.events and not transcript.ids:
+        elif relay.hides_ids and transcript.extendable and transcript.events and not transcript.ids:
             counts.gives_ids = False
 
     async def _stream(self, transcript: Transcript, wire: Wire, relay: Relay) -> None:

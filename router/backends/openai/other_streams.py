@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from router.backends.openai.events import Relay
-from router.backends.openai.transcript import Usage
 from router.backends.server import Lost
+from router.protocols.openai_events import Usage
 from router.protocols.openai_fields import OUTPUT_COUNTS, PROMPT_COUNTS
 from router.protocols.openai_routes import MARKED_STREAMS
 

@@ -2,40 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
-
-from msgspec import Struct
 
 from router.core.passthrough import CHAT, COMPLETIONS, OpenAiCall
+from router.protocols.openai_events import TEXT_KEYS, Usage
+from router.protocols.openai_requests import is_extendable, is_repeatable
 
-# A list of the harmless, since any field that we do not know may be a guide or a penalty.
-_CARRIED_OVER = {
-    *("model", "prompt", "messages", "max_tokens", "max_completion_tokens", "stream", "stream_options", "lora"),
-    *("user", "metadata", "store", "priority", "cache_salt", "prompt_cache_key", "safety_identifier"),
-    *("temperature", "top_p", "top_k", "min_p", "logit_bias", "repetition_penalty"),
-    *("stop", "stop_token_ids", "ignore_eos", "logprobs", "top_logprobs", "return_token_ids"),
-    *("chat_template_kwargs", "add_generation_prompt", "continue_final_message", "add_special_tokens"),
-}
-_NEUTRAL = {
-    "n": 1,
-    "best_of": 1,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "min_tokens": 0,
-    "echo": False,
-    "use_beam_search": False,
-    "skip_special_tokens": True,
-    "include_stop_str_in_output": False,
-    "response_format": {"type": "text"},
-    "tools": [],
-    "tool_choice": "none",
-}
 _MOST_STOP_CHARACTERS = 4096  # the router matches them in a resumed answer, on its event loop
+_TRIES = 3  # from each start, since a sampled answer may repeat its last tokens one time and not another
+LANDMARK_CHARACTERS = 8  # enough to find the end of the text that was sent, in the text of its ids
 
-
-class Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+Piece = tuple[int, str, str]  # how many ids had come with it, its kind, and its text
 
 
 @dataclass(slots=True)
@@ -44,6 +20,8 @@ class Transcript:
 
     call: OpenAiCall
     resumable: bool = field(init=False)  # its request allows it, and so does everything in the stream so far
+    extendable: bool = field(init=False)  # the ids made so far can be given as part of the prompt
+    parsed: bool = field(init=False)  # its text passes through a parser, which may hold some back or depend on the past
     takes_ids: Callable[[], bool] = lambda: True  # whether its server is known to go on from token ids
     tokens_per_character: float = 0.0  # for a server that gives no counts until the end
     failed_once: bool = False  # a server that seemed sound has answered it with an error of its own
@@ -52,18 +30,21 @@ class Transcript:
     prompt_ids: bytes = b""  # as JSON, since few are ever needed
     ids: list[int] = field(default_factory=list)
     sent_ids: int = 0  # the rest are of events that are held back
-    whole_ids: int = 0  # this many are known to end with a whole character
-    pieces: list[str] = field(default_factory=list)  # of the text, while it is resumable
+    pieces: list[Piece] = field(default_factory=list)  # while it is resumable
     begun: bool = False
     events: int = 0  # with text, so each has a token at least
     characters: int = 0
+    plain_from: int = 0  # since this character, each token has had an event of its own, with text
     tokens: int = 0  # as told to the scheduler
     finishes: int = 0
     usage: Usage | None = None
 
     def __post_init__(self) -> None:
-        call = self.call
-        self.resumable = call.route in (COMPLETIONS, CHAT) and call.answers == 1 and is_resumable(call.fields)
+        call, fields = self.call, self.call.fields
+        one_stream = call.route in (COMPLETIONS, CHAT) and call.answers == 1 and bool(fields.get("stream"))
+        self.extendable = one_stream and is_extendable(fields) and sum(map(len, self.stops)) <= _MOST_STOP_CHARACTERS
+        self.resumable = self.extendable or (one_stream and is_repeatable(fields))
+        self.parsed = bool(fields.get("tools"))
 
     @property
     def wants_usage(self) -> bool:
@@ -81,31 +62,30 @@ class Transcript:
         stop = self.call.fields.get("stop") or []
         return [str(word) for word in (stop if isinstance(stop, list) else [stop]) if word]
 
-    def can_resume(self) -> bool:
-        return not self.begun or self._can_go_on()
+    @property
+    def text(self) -> str:
+        return "".join(text for _, _, text in self.pieces)
 
-    def _can_go_on(self) -> bool:
-        return self.resumable and not self.finishes and sum(map(len, self.stops)) <= _MOST_STOP_CHARACTERS
+    def can_resume(self) -> bool:
+        return not self.begun or (self.resumable and not self.finishes)
 
     def can_pause(self) -> bool:
         """A resume after a failure is worth a try, but one after a pause must be sure to work."""
-        if not (self._can_go_on() and self.takes_ids()) or self.call.fields.get("stop"):
+        if self.parsed or self.finishes or not (self.resumable and self.extendable and self.takes_ids()):
             return False
-        return self.whole_ids == self.sent_ids or not self.shows_tokens
+        needed = max(map(len, self.stops)) + LANDMARK_CHARACTERS if self.stops else int(self.shows_tokens)
+        return not self.begun or self.characters - self.plain_from >= needed
 
-
-def is_resumable(fields: dict[str, Any]) -> bool:
-    """Whether a server would go on in the same way if the tokens made so far were part of the prompt."""
-    if not fields.get("stream"):
-        return False
-    for name in fields.keys() - _CARRIED_OVER:
-        if fields[name] not in (None, _NEUTRAL.get(name)) and not (name == "seed" and fields.get("temperature") == 0):
-            return False
-    limits = {type(fields.get(name)) for name in ("max_tokens", "max_completion_tokens")}
-    if limits - {int, type(None)}:
-        return False
-    if not isinstance(messages := fields.get("messages"), list):
-        return type(fields.get("max_tokens")) is int  # what is left of a server's default would be a guess
-    contents = [message.get("content") for message in messages if isinstance(message, dict)]
-    parts = [part for content in contents if isinstance(content, list) for part in content]
-    return all(isinstance(part, dict) and part.get("type") == "text" for part in parts)  # ids do not hold an image
+    def starts(self) -> list[int]:
+        """How many of the answer's ids to give the next server, best first. It must make the others again."""
+        if not (self.begun and self.extendable) or (self.parsed and self.stops):
+            return [0]
+        replay = [0] * is_repeatable(self.call.fields)
+        if not self.parsed:
+            return [self.sent_ids, *replay]
+        if not self.shows_tokens:  # the client knows nothing of ids whose text the parser still held
+            self.sent_ids = self.pieces[-1][0] if self.pieces else 0
+        # A parser never reads calls in the prompt, so it must see them all again.
+        first_call = next((end for end, kind, _ in self.pieces if kind not in TEXT_KEYS), self.sent_ids + 1)
+        ends = sorted({0, *(end for end, _, _ in self.pieces if end < first_call)}, reverse=True)
+        return ends[:3] * _TRIES + replay

@@ -1,0 +1,92 @@
+"""The parts of an OpenAI server's answers that the router reads. Decoding builds these, and skips the rest."""
+
+from collections.abc import Iterator
+from typing import Any, TypedDict
+
+import msgspec
+from msgspec import Struct
+
+TEXT_KEYS = ("content", "text", "reasoning", "reasoning_content")
+
+
+class Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Function(TypedDict, total=False):
+    name: str | None
+    arguments: str | None
+
+
+class _Call(TypedDict, total=False):
+    index: int
+    function: _Function | None
+
+
+class _Delta(TypedDict, total=False):
+    content: str | None
+    reasoning: str | None
+    reasoning_content: str | None
+    tool_calls: list[_Call] | None
+
+
+class Choice(Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: msgspec.Raw = msgspec.Raw()  # in a completion
+
+
+class _Usage(Usage, gc=False):
+    input_tokens: int | None = None  # this and the next: /v1/responses
+    output_tokens: int | None = None
+
+
+class _Timings(Struct, gc=False):
+    cache_n: int = 0
+    prompt_n: int = 0
+    predicted_n: int = 0
+
+
+class _Whole(Struct, gc=False):
+    usage: _Usage | None = None
+    timings: _Timings | None = None  # llama.cpp's
+    response: "_Whole | None" = None
+
+    def counts(self) -> Usage | None:
+        if usage := self.usage:
+            return Usage(usage.prompt_tokens or usage.input_tokens, usage.completion_tokens or usage.output_tokens)
+        if timings := self.timings:
+            return Usage(timings.cache_n + timings.prompt_n, timings.predicted_n)
+        return self.response.counts() if self.response else None
+
+
+class Event(_Whole, gc=False):
+    choices: list[Choice] | None = None
+    prompt_token_ids: msgspec.Raw = msgspec.Raw()  # in a chat
+    error: Any = None
+    type: str | None = None  # this and the next: /v1/responses
+    delta: str | None = None
+
+
+decode_event = msgspec.json.Decoder(Event).decode
+
+
+def usage_of(answer: bytes) -> Usage | None:
+    try:
+        return msgspec.json.decode(answer, type=_Whole).counts()
+    except ValueError:
+        return None
+
+
+def texts_in(delta: Any) -> Iterator[tuple[str, dict[str, str], str]]:
+    """Each text in a chat's delta or a completion's choice: its kind, the object that holds it, and its key there."""
+    for key in delta:
+        if key in TEXT_KEYS and delta[key]:
+            yield key, delta, key
+    for call in delta.get("tool_calls") or ():
+        for key in ("name", "arguments"):
+            if (call.get("function") or {}).get(key):
+                yield f"{key} {call.get('index')}", call["function"], key
