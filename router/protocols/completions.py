@@ -94,6 +94,8 @@ def completion_fields(kind: str, prompt: list[int], sampling: Sampling, own_end:
         fields |= _guide(kind, sampling.guide)
     if needs_ids:
         fields |= {"detokenize": False} if kind == TRTLLM_SERVE else {"return_token_ids": True}
+    if kind == SGLANG and sampling.repetition_penalty == 1:
+        del fields["repetition_penalty"]  # its default; with the field, an answer could not go on from its ids
     if kind == TRTLLM_SERVE and (sampling.presence_penalty or sampling.frequency_penalty):
         fields["prompt_ignore_length"] = len(prompt)  # or they would count the prompt's tokens too
     if kind == LLAMA_CPP:

@@ -190,6 +190,14 @@ def test_token_ids_in_and_out(site, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_token_ids_are_streamed_as_they_are_made(site, kind):
+    site.mocks[kind].set(after=1, then="wait")
+    with open_stream(site.router.grpc) as stream:
+        stream.send("1", kind, input_ids=IDS, request_output_len=8, streaming=True)
+        assert stream.next().as_numpy("output_ids").ravel().tolist() == continuation(IDS, 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_log_probabilities(site, kind):
     logprobs = site.router.generate(model=kind, return_log_probs=True).json["output_log_probs"]
     assert logprobs == pytest.approx([-token / 1024 for token in continuation(encode(PROMPT), 8)])
