@@ -1,6 +1,5 @@
 """The parts of an OpenAI server's answers that the router reads. Decoding builds these, and skips the rest."""
 
-from collections.abc import Iterator
 from typing import Any, TypedDict
 
 import msgspec
@@ -81,12 +80,14 @@ def usage_of(answer: bytes) -> Usage | None:
         return None
 
 
-def texts_in(delta: Any) -> Iterator[tuple[str, dict[str, str], str]]:
-    """Each text in a chat's delta or a completion's choice: its kind, the object that holds it, and its key there."""
-    for key in delta:
-        if key in TEXT_KEYS and delta[key]:
-            yield key, delta, key
-    for call in delta.get("tool_calls") or ():
-        for key in ("name", "arguments"):
-            if (call.get("function") or {}).get(key):
-                yield f"{key} {call.get('index')}", call["function"], key
+def texts_in(delta: Any) -> list[tuple[str, str, dict[str, str], str]]:
+    """Each text in a chat's delta or a completion's choice: its kind, the text, and the object and key that hold it."""
+    found = []
+    for key, value in delta.items():
+        if value and key in TEXT_KEYS:
+            found.append((key, value, delta, key))
+        elif value and key == "tool_calls":
+            for call in value:
+                function = call.get("function") or {}
+                found += [(f"{k} {call.get('index')}", text, function, k) for k, text in function.items() if text]
+    return found

@@ -230,6 +230,19 @@ def test_sampled_reasoning_and_calls_go_on_through_a_second_router(parsing):
                 assert gist | {kind: as_greedy(gist[kind]) for kind in ("reasoning", "content")} == undisturbed
 
 
+def test_calls_go_on_at_a_second_router_with_workers_of_its_own(tmp_path):
+    with (
+        serving({"m": {"engine": "torch", "model": str(write_scripted_model(tmp_path)), "replicas": 1}}) as second,
+        cutting(second.url) as proxy,
+        serving({"m": servers(proxy)}) as router,
+    ):
+        undisturbed = gist_of(second.post(CHAT, scripted()))
+        assert len(undisturbed["calls"]) == 2
+        for events in range(1, len(STEPS)):
+            proxy.cut_after = events
+            assert gist_of(router.post(CHAT, scripted())) == undisturbed, events
+
+
 def test_vllms_answers_with_stop_strings_are_paused(survivor):
     wait_until_up(survivor)
     body = {"model": "lender", "prompt": "Count: one, two, three,", "temperature": 0, "max_tokens": 40, "stream": True}

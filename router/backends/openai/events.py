@@ -160,13 +160,15 @@ class Relay:
         if choice.finish_reason == "abort":
             raise Lost("it aborted the request")
         transcript, ids = self._transcript, choice.token_ids or ()
-        texts = [(kind, holder[key]) for kind, holder, key in texts_in(choice.delta or {"text": choice.text})]
-        transcript.ids += ids
-        transcript.events += bool(texts)
-        transcript.finishes += bool(choice.finish_reason)
-        if (texts or ids) and not (ids and transcript.prompt_ids):
+        texts = texts_in(choice.delta or {"text": choice.text})
+        if ids:
+            transcript.ids += ids
+        if choice.finish_reason:
+            transcript.finishes += 1
+        if transcript.resumable and (texts or ids) and not (ids and transcript.prompt_ids):
             transcript.resumable = False
-        for kind, text in texts:
+        transcript.events += bool(texts)
+        for kind, text, _, _ in texts:
             transcript.characters += len(text)
             if transcript.resumable:
                 transcript.pieces.append((len(transcript.ids), kind, text))

@@ -169,14 +169,14 @@ class Continuation:
             choice["token_ids"] = ids
             for entries in (choice.get("logprobs") or {}).values():
                 del (entries or [])[:repeated]
-        for kind, holder, key in texts_in(content):
+        for kind, text, holder, key in texts_in(content):
             if kind in due:
-                holder[key], due[kind] = _past_common_start(holder[key], due[kind])
+                holder[key], due[kind] = _past_common_start(text, due[kind])
         for call in content.get("tool_calls") or ():
             if f"name {call.get('index')}" in due:  # the client has its name, and knows it by the first server's id
                 call.pop("id", None), call.pop("type", None)
                 call["function"] = {key: text for key, text in (call.get("function") or {}).items() if text}
-        kinds = [kind for kind, _, _ in texts_in(content)]
+        kinds = [kind for kind, *_ in texts_in(content)]
         if not (ids or kinds or choice.get("finish_reason")):
             return False
         if self._ids_to_repeat or any(due.values()):
