@@ -238,7 +238,7 @@ def test_calls_go_on_at_a_second_router_with_workers_of_its_own(tmp_path):
     ):
         undisturbed = gist_of(second.post(CHAT, scripted()))
         assert len(undisturbed["calls"]) == 2
-        for events in range(1, len(STEPS)):
+        for events in range(1, undisturbed["usage"][1]):
             proxy.cut_after = events
             assert gist_of(router.post(CHAT, scripted())) == undisturbed, events
 
