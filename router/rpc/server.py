@@ -206,7 +206,7 @@ def _read_headers(headers: tuple[tuple[bytes, bytes], ...]) -> tuple[str, float 
         metadata = {
             name: b64decode(value + "==") if name.endswith("-bin") else value
             for name, value in text.items()
-            if not (name.startswith((":", "grpc-")) or name in ("te", "content-type"))
+            if not (name.startswith((":", "grpc-")) or name in ("te", "content-type", "user-agent"))
         }
     except ValueError:
         raise invalid("a header whose name ends in -bin must be in base64") from None
