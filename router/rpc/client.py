@@ -138,15 +138,16 @@ class _ClientConnection(Connection[Call]):
         super().data_received(data)
 
     def handle(self, event: ngh2.Event) -> None:
-        if isinstance(event, ngh2.ResponseReceived | ngh2.TrailersReceived):
+        if isinstance(event, (ngh2.ResponseReceived, ngh2.TrailersReceived)):
             if call := self.streams.get(event.stream_id):
                 call.headers_received(dict(event.headers), getattr(event, "end_stream", True))
         elif isinstance(event, ngh2.StreamClosed):
             if call := self.streams.pop(event.stream_id, None):
-                if event.error_code == ngh2.ErrorCode.PROTOCOL_ERROR:
+                if not call.ended and event.error_code == ngh2.ErrorCode.PROTOCOL_ERROR:
                     self._read_refused_status(call, event.stream_id)
-                problem = f"the call was reset, with HTTP/2's error {event.error_code}"
-                call.end_received(RequestError(_RESET_CODES.get(event.error_code, Code.INTERNAL), problem))
+                if not call.ended:
+                    problem = f"the call was reset, with HTTP/2's error {event.error_code}"
+                    call.end_received(RequestError(_RESET_CODES.get(event.error_code, Code.INTERNAL), problem))
             self._last_reads.clear()
         elif isinstance(event, ngh2.SettingsReceived):
             self._greeted = True

@@ -17,6 +17,7 @@ MOST_MESSAGE_BYTES = 2**31 - 1  # protobuf's own limit
 CONTENT_HEADERS = (b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"identity,deflate,gzip")
 
 _PREFIX = struct.Struct(">?I")  # before each message: whether it is compressed, and its length
+_PREFIX_BYTES = _PREFIX.size
 _WINDOW_BYTES = 1 << 20  # how far a stream's sender may be ahead of its reader
 _WRITE_BYTES = 256 << 10  # a large message is written in pieces, so that other streams get a turn
 _MOST_READS_IN_A_ROW = 16  # likewise for many small messages
@@ -32,7 +33,8 @@ class Stream:
     def __init__(self, connection: "Connection[Any]", stream_id: int) -> None:
         self._connection, self._id = connection, stream_id
         self._unread = bytearray()
-        self._ended = False
+        self._wanted_bytes = _PREFIX_BYTES  # how much must be unread for the reader to go on
+        self.ended = False
         self._error: RequestError | None = None
         self._window_closed = False
         self._reads_in_a_row = 0
@@ -43,49 +45,49 @@ class Stream:
         self._reads_in_a_row += 1
         if self._reads_in_a_row % _MOST_READS_IN_A_ROW == 0:
             await asyncio.sleep(0)
-        while not self._has_message():
-            if self._error:
-                raise RequestError(self._error.code, self._error.message)  # a copy, or its traceback makes a cycle
-            if self._ended and self._unread:
-                raise RequestError(Code.INTERNAL, "the gRPC stream ended in the middle of a message")
-            if self._ended:
+        unread = self._unread
+        while True:
+            if len(unread) >= _PREFIX_BYTES:
+                compressed, size = _PREFIX.unpack_from(unread)
+                if size > MOST_MESSAGE_BYTES:
+                    raise RequestError(
+                        Code.RESOURCE_EXHAUSTED, f"a message of {size:,} bytes is over the limit of 2 GiB"
+                    )
+                end = self._wanted_bytes = _PREFIX_BYTES + size
+                if len(unread) >= end:
+                    break
+            if self.ended:
+                if self._error:
+                    raise RequestError(self._error.code, self._error.message)  # a copy, or its traceback makes a cycle
+                if unread:
+                    raise RequestError(Code.INTERNAL, "the gRPC stream ended in the middle of a message")
                 return None
             if self._window_closed:
                 self._close_window(False)
             self._reads_in_a_row, self._arrival = 0, self._connection.loop.create_future()
             await self._arrival
-        compressed, size = _PREFIX.unpack_from(self._unread)
-        if size > MOST_MESSAGE_BYTES:
-            raise RequestError(Code.RESOURCE_EXHAUSTED, f"a gRPC message of {size:,} bytes is over the limit of 2 GiB")
-        message = bytes(memoryview(self._unread)[_PREFIX.size : _PREFIX.size + size])
-        del self._unread[: _PREFIX.size + size]
+        message, self._wanted_bytes = bytes(memoryview(unread)[_PREFIX_BYTES:end]), _PREFIX_BYTES
+        del unread[:end]
         if size > _WINDOW_BYTES:  # the reader will copy it again, so other streams get a turn first
             await asyncio.sleep(0.001)
         return await asyncio.to_thread(_decompress, message) if compressed else message
 
     def data_received(self, data: bytes) -> None:
         self._unread += data
-        if self._has_message():
+        if len(self._unread) >= self._wanted_bytes:
             wake(self._arrival)
             if len(self._unread) > _WINDOW_BYTES and not self._window_closed:
                 self._close_window(True)
 
     def end_received(self, error: RequestError | None = None) -> None:
-        if not self._ended:
-            self._ended, self._error = True, error
+        if not self.ended:
+            self.ended, self._error = True, error
             wake(self._arrival)
 
     def _send(self, message: bytes, last: bool = False) -> None:
         h2 = self._connection.h2
         h2.send_data(self._id, _PREFIX.pack(False, len(message)))
         h2.send_data(self._id, message, end_stream=last)
-
-    def _has_message(self) -> bool:
-        """True also for one that is too large, so that it is refused before it has all come."""
-        if len(self._unread) < _PREFIX.size:
-            return False
-        size: int = _PREFIX.unpack_from(self._unread)[1]
-        return len(self._unread) >= _PREFIX.size + size or size > MOST_MESSAGE_BYTES
 
     def _close_window(self, closed: bool) -> None:
         """While the window is closed the peer gets no more credit for this stream, and its other streams go on."""

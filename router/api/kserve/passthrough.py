@@ -1,9 +1,9 @@
 """A model that Triton servers run. Requests pass through, under the servers' own model names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from tritonclient.grpc import service_pb2 as pb
 
@@ -72,7 +72,7 @@ class PassthroughModel:
         return {"lora_name": ("BYTES", [1]), **inputs} if "lora_task_id" in inputs else inputs
 
     async def start(self, inference: Inference) -> Relay:
-        model = self._model_for(inference.request)
+        model = self._resolve(inference.request.model_name, inference.request.inputs)
         relay = Relay(inference.request, inference.reply, model)
         try:
             await self._submit(inference, model, relay)
@@ -86,7 +86,7 @@ class PassthroughModel:
 
     async def stop(self, inference: Inference, running: Running | None) -> Running:
         request = inference.request
-        model = self._model_for(request)
+        model = self._resolve(request.model_name, request.inputs)
         signature = await self._signature(model)
         live = running.live if isinstance(running, Relay) else None
         if not (live and live.pool is self._pool and signature.is_llm and "stop" in signature.inputs):
@@ -158,10 +158,7 @@ class PassthroughModel:
     def _models(self) -> set[str]:
         return {name for worker in self._pool.workers.values() for name in worker.models}
 
-    def _model_for(self, request: pb.ModelInferRequest) -> str:
-        return self._resolve(request.model_name, any(tensor.name == "input_ids" for tensor in request.inputs))
-
-    def _resolve(self, name: str, by_ids: bool = False) -> str:
+    def _resolve(self, name: str, inputs: Iterable[Any] = ()) -> str:
         """The servers' name for the config's name, for an alias or for an adapter of ours."""
         pool = self._pool
         if any(name in w.models or (name in w.adapters and name not in pool.catalogue) for w in pool.workers.values()):
@@ -170,6 +167,7 @@ class PassthroughModel:
             raise pool.unavailable()
         choices = [models, models & {pool.name, *pool.plan.settings.aliases}]
         if name in pool.catalogue:
+            by_ids = any(tensor.name == "input_ids" for tensor in inputs)
             choices += [models & {usual} for usual in (TRITON_NAMES[-1:] if by_ids else TRITON_NAMES)]
         if all(server.is_router for server in self._fleet.servers()):
             choices.append(models - set(TRITON_NAMES))  # those are more names for a router's lone model
