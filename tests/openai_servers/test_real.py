@@ -230,6 +230,18 @@ def test_sampled_reasoning_and_calls_go_on_through_a_second_router(parsing):
                 assert gist | {kind: as_greedy(gist[kind]) for kind in ("reasoning", "content")} == undisturbed
 
 
+def test_text_that_vllms_parser_holds_in_a_chat_without_tools_is_not_lost(tmp_path):
+    body = scripted(tools=None, max_tokens=17, chat_template_kwargs={"enable_thinking": False})
+    parsers = ("--enable-auto-tool-choice", "--tool-call-parser", "qwen3_coder", "--reasoning-parser", "qwen3")
+    with vllm(*parsers, model=write_scripted_model(tmp_path)) as server, cutting(server.url) as proxy:
+        wait_until_up(server)
+        direct = http(server.url + CHAT, body | {"return_token_ids": True})
+        assert direct.events[-2]["choices"][0]["delta"]["content"] == "<b>"  # its token is "b>"
+        with serving({"m": servers(proxy)}) as router:
+            proxy.cut_after = len(direct.events) - 2
+            assert gist_of(router.post(CHAT, body)) == gist_of(direct) | {"ids": []}
+
+
 def test_calls_go_on_at_a_second_router_with_workers_of_its_own(tmp_path):
     with (
         serving({"m": {"engine": "torch", "model": str(write_scripted_model(tmp_path)), "replicas": 1}}) as second,

@@ -164,6 +164,21 @@ def test_text_held_for_a_stop_string_is_found_after_a_special_token(router, mock
     assert "is not known" in response.events[-1]["error"]["message"] and "|" not in text_of(response)
 
 
+@pytest.mark.parametrize("fields", [{}, {"stop": "xyz"}])
+def test_text_that_a_parser_held_back_in_a_plain_chat_is_not_lost(lone, fields):
+    router, mock = lone
+    mock.set(marks=(marks := {"5": "a\n\n\n", "99": "[th]"}))
+    cut_once(mock, 5)
+    assert gist_of(ask(router, CHAT, **fields))["content"] == answer("Once", 12, marks=marks)
+
+
+def test_a_special_token_at_the_cut_is_not_taken_for_held_text(lone):
+    router, mock = lone
+    mock.set(marks={"6": SPECIAL}, tokens_per_event=2)
+    cut_once(mock, 6)
+    assert text_of(ask(router, CHAT)) == answer("Once", 12, marks={"6": SPECIAL}).replace(SPECIAL, "")
+
+
 @pytest.mark.parametrize(
     ("mode", "fields"),
     [

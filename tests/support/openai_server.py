@@ -21,7 +21,7 @@ from pathlib import Path
 from aiohttp import web
 
 OWNERS = {"vllm": "vllm", "sglang": "sglang", "llama.cpp": "llamacpp", "trtllm-serve": "tensorrt_llm", "other": "me"}
-SPECIAL = "|sp|"  # a token that streams leave out, and /detokenize spells
+SPECIAL = "<|s>"  # a token that streams leave out, and /detokenize spells
 BASE = "served-base"
 MODE = {
     "step_s": 0.0,
@@ -237,7 +237,7 @@ class Mock:
         def shown(tokens):
             """The text that a client has after so many."""
             made = readable(text[: 4 * tokens]).replace(SPECIAL, "")
-            if prompt[-4:-3] == "<" and tokens:
+            if mode["wide"] and prompt[-4:-3] == "<" and tokens:
                 made = readable(prompt + text[: 4 * tokens])
             if tokens >= count:
                 return re.split("|".join(map(re.escape, stops)), made)[0] if stops else made
@@ -245,7 +245,9 @@ class Mock:
             return made[: max(0, len(made) - max(map(len, stops), default=1) + 1)]
 
         def tokens_event(start, end):
-            piece = shown(end)[len(shown(start)) :] if stops or mode["wide"] else text[4 * start : 4 * end]
+            piece = (
+                shown(end)[len(shown(start)) :] if stops or mode["wide"] or mode["marks"] else text[4 * start : 4 * end]
+            )
             event, ids = choice(piece, reason if end >= count else None), encode(text[4 * start : 4 * end])
             event["choices"][0].get("delta", {}).pop("role", None)
             if parses:

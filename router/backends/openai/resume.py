@@ -1,5 +1,6 @@
 """Goes on with a stream from its token ids, after a pause or on another server, so that the client sees one answer."""
 
+import re
 from collections import defaultdict
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ Json = dict[str, Any]
 
 _PART_OF_A_CHARACTER = "\ufffd"
 _DIFFERS = "the next server did not repeat what had been sent"
+_END_OF_A_SPECIAL_TOKEN = re.compile(r"[>\]]")  # /detokenize spells those out, though streams leave them out
 _CONTEXT_TOKENS = 8  # a token's text can depend on those before it
 
 
@@ -63,9 +65,9 @@ class Continuation:
             return fields
         if self._next_kind:
             text = await self._detokenize(connection, transcript.ids[: self._start]) or ""
-            if not text.endswith("".join(text for _, kind, text in transcript.pieces[-4:] if kind == self._next_kind)):
+            if not text.endswith(transcript.latest_text):
                 raise CannotContinue("the server's parser had held some of its text back")
-        elif not transcript.parsed and (self._stops or transcript.plain_from == transcript.characters):
+        elif not transcript.parsed and (self._chat or self._stops or transcript.plain_from == transcript.characters):
             await self._align(connection)
         fields.pop("stop", None)
         for name in ("max_tokens", "max_completion_tokens"):
@@ -92,7 +94,7 @@ class Continuation:
         return rewritten
 
     async def _align(self, connection: Connection) -> None:
-        """Takes back the ids of a half-made character, and finds the text that was held back for a stop string.
+        """Takes back the ids of a half-made character, and finds the text that the server was holding back.
 
         Given a prompt that ends in mid-character, vLLM sends the whole prompt as the start of its answer.
         """
@@ -108,14 +110,20 @@ class Continuation:
         if self._stops:
             self._stops.held = self._held_back(text or "", await self._detokenize(connection, []) or "")
             self._offset += len(self._stops.held)
+        elif text and self._chat and transcript.pieces:  # even with no tools, a parser holds the "<" of a possible tag
+            _, found, held = text.rpartition(transcript.latest_text)
+            if found and held and not _END_OF_A_SPECIAL_TOKEN.search(held):
+                self._stops = StopStrings([], keep=False)
+                self._stops.held = held
 
     def _held_back(self, text: str, context: str) -> str:
         """The end of `text`, which the client has not been sent in case it begins a stop string."""
         transcript, most = self._transcript, max(map(len, self._transcript.stops)) - 1
         sent = context + transcript.text
-        if text.startswith(sent) and len(text) - len(sent) <= most:
-            return text[len(sent) :]
-        # /detokenize spells out special tokens, which streams leave out. So look for the last text that had none.
+        held = text[len(sent) :]
+        if text.startswith(sent) and (len(held) <= most or not _END_OF_A_SPECIAL_TOKEN.search(held)):
+            return held
+        # The answer has special tokens, so look for the last of its text that is known to have none.
         plain = transcript.characters - transcript.plain_from - most
         ends = [end for end in range(max(0, len(text) - most), len(text) + 1) if text.endswith(sent[-plain:], 0, end)]
         if plain < LANDMARK_CHARACTERS or len(ends) != 1:

@@ -66,6 +66,10 @@ class Transcript:
     def text(self) -> str:
         return "".join(text for _, _, text in self.pieces)
 
+    @property
+    def latest_text(self) -> str:
+        return "".join(text for _, kind, text in self.pieces[-4:] if kind == self.pieces[-1][1])
+
     def can_resume(self) -> bool:
         return not self.begun or (self.resumable and not self.finishes)
 
