@@ -121,7 +121,8 @@ class Continuation:
         transcript, most = self._transcript, max(map(len, self._transcript.stops)) - 1
         sent = context + transcript.text
         held = text[len(sent) :]
-        if text.startswith(sent) and (len(held) <= most or not _END_OF_A_SPECIAL_TOKEN.search(held)):
+        as_expected = len(held) == most or any(stop.startswith(held) for stop in transcript.stops)  # vLLM; a router
+        if text.startswith(sent) and (as_expected or not _END_OF_A_SPECIAL_TOKEN.search(held)):
             return held
         # The answer has special tokens, so look for the last of its text that is known to have none.
         plain = transcript.characters - transcript.plain_from - most
@@ -182,7 +183,8 @@ class Continuation:
                 holder[key], due[kind] = _past_common_start(text, due[kind])
         for call in content.get("tool_calls") or ():
             if f"name {call.get('index')}" in due:  # the client has its name, and knows it by the first server's id
-                call.pop("id", None), call.pop("type", None)
+                call.pop("id", None)
+                call.pop("type", None)
                 call["function"] = {key: text for key, text in (call.get("function") or {}).items() if text}
         kinds = [kind for kind, *_ in texts_in(content)]
         if not (ids or kinds or choice.get("finish_reason")):
