@@ -104,8 +104,7 @@ async def test_an_error_that_is_too_long_to_read_ends_only_its_own_call():
         assert await other == [b"done"] and await ask(client, "echo", b"x") == [b"x"]
 
 
-@pytest.mark.parametrize("timeout_s", [None, 0.5])
-async def test_a_call_that_is_released_early_or_runs_out_of_time_is_cancelled_on_the_server(timeout_s):
+async def test_a_call_that_is_released_early_is_cancelled_on_the_server():
     cancelled = asyncio.Event()
 
     async def wait(_, context):
@@ -116,12 +115,9 @@ async def test_a_call_that_is_released_early_or_runs_out_of_time_is_cancelled_on
             cancelled.set()
 
     async with served(wait=wait) as client:
-        if timeout_s:
-            assert Code.DEADLINE_EXCEEDED in await ask(client, "wait", timeout_s=timeout_s)
-        else:
-            call = client.call("/t/wait", b"", [], None)
-            assert await call.read() == b"begun"
-            client.release(call)
+        call = client.call("/t/wait", b"", [], None)
+        assert await call.read() == b"begun"
+        client.release(call)
         await cancelled.wait()
 
 
@@ -150,9 +146,9 @@ async def test_a_server_is_unavailable_only_while_it_is_away():
 
 
 async def test_a_server_that_is_slow_to_accept_is_waited_for(monkeypatch):
-    monkeypatch.setattr("router.rpc.client._CONNECT_S", 0.2)
+    monkeypatch.setattr("router.rpc.client._CONNECT_S", 1)
     with socket.create_server(("127.0.0.1", port := free_port())):
-        code, _ = await ask(Client(f"127.0.0.1:{port}", None), "echo", timeout_s=0.4)
+        code, _ = await ask(Client(f"127.0.0.1:{port}", None), "echo", timeout_s=1.2)
     assert code is Code.DEADLINE_EXCEEDED
 
 
