@@ -9,10 +9,10 @@ from aiohttp import web
 from msgspec import Struct
 
 from router.api.access import bearer
-from router.api.web import error_response, json_response, parse_json, read_body
 from router.core.errors import Code, RequestError, invalid, quote, suggest
 from router.dispatch.pool import Pool
 from router.dispatch.service import Service
+from router.transport.web import error_response, json_response, parse_json
 from router.verify.check import Options, verify
 
 Handler = Callable[[web.Request], Awaitable[Any]]
@@ -52,9 +52,10 @@ class Admin:
             try:
                 self._authorise(request)
                 body = await handler(request)
-                return json_response({} if body is None else body)
+                response = json_response({} if body is None else body)
             except RequestError as error:
-                return error_response(error)
+                response = error_response(error)
+            return web.Response(body=response.body, status=response.status, headers=dict(response.headers))
 
         return web.route(method, path, guarded)
 
@@ -81,24 +82,24 @@ class Admin:
             raise RequestError(Code.UNAUTHENTICATED, message)
 
     async def _drain(self, request: web.Request) -> None:
-        order: _Workers = parse_json(await read_body(request) or b"{}", _Workers)
+        order: _Workers = parse_json(await request.read() or b"{}", _Workers)
         if order.undo:
             self._service.undrain(order.workers)
         else:
             await self._service.drain(order.workers)
 
     async def _restart(self, request: web.Request) -> None:
-        await self._service.restart(parse_json(await read_body(request) or b"{}", _Workers).workers)
+        await self._service.restart(parse_json(await request.read() or b"{}", _Workers).workers)
 
     async def _verify(self, request: web.Request) -> object:
-        return await verify(self.pool(request), parse_json(await read_body(request) or b"{}", Options))
+        return await verify(self.pool(request), parse_json(await request.read() or b"{}", Options))
 
     async def _list_adapters(self, request: web.Request) -> object:
         pools = [self.pool(request)] if "model" in request.query else self._service.pools.values()
         return {pool.name: pool.catalogue.describe(pool.refusal) for pool in pools}
 
     async def _add_adapter(self, request: web.Request) -> object:
-        order: _NewAdapter = parse_json(await read_body(request), _NewAdapter)
+        order: _NewAdapter = parse_json(await request.read(), _NewAdapter)
         if order.name in self._service.names:
             raise RequestError(Code.ALREADY_EXISTS, f"{quote(order.name)} names a model; choose another name")
         pool = self.pool(request)

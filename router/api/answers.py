@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from router.api.outbox import Outbox, Template
 from router.core.errors import RequestError
 from router.core.messages import Delta
 from router.core.request import Request
 from router.dispatch.live import LiveRequest
 from router.dispatch.pool import Pool
+from router.transport.outbox import Outbox, Template
 
 _NO_TEMPLATE: tuple[Callable[[bytes], bytes] | None, Callable[[str], bytes]] = None, str.encode
 

@@ -12,18 +12,16 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.log import server_logger
 
-from router.api.cors import allow_origins
 from router.config.schema import Config, Tls
 from router.core.errors import SetupError
 from router.rpc.server import Methods, Server
+from router.transport.http_server import Handler, HttpServer
 
 _BACKLOG = 8192
 
 
 @asynccontextmanager
-async def listening(
-    config: Config, http: list[web.RouteDef], rpc: Methods, admin: list[web.RouteDef]
-) -> AsyncIterator[None]:
+async def listening(config: Config, http: Handler, rpc: Methods, admin: list[web.RouteDef]) -> AsyncIterator[None]:
     listen, tls = config.listen, config.tls
     server_logger.addFilter(_is_our_fault)
     async with AsyncExitStack() as stack:
@@ -39,19 +37,16 @@ async def listening(
                 raise SetupError(f"cannot listen on {listen.host} port {port}: {error.strerror}") from error
             stack.callback(site.close)
 
-        # A client that leaves cancels its request, but an operator who leaves does not cancel a restart.
-        for port, routes, inference in ((listen.http_port, http, True), (listen.metrics_port, admin, False)):
-            app = web.Application()
-            app.add_routes(routes)
-            if inference and listen.allowed_origins:
-                allow_origins(app, listen.allowed_origins)
-            runner = web.AppRunner(
-                app, access_log=None, handler_cancellation=inference, shutdown_timeout=1, auto_decompress=False
-            )
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-            context = _ssl_context(tls, "http/1.1", check_clients=inference) if tls else None
-            await open_port(port, partial(_accept, runner.server, listen.max_connections), context)
+        inference = HttpServer(http, listen.max_connections)
+        stack.push_async_callback(inference.close, 1)
+        await open_port(listen.http_port, inference.accept, _ssl_context(tls, "http/1.1", True) if tls else None)
+        app = web.Application()
+        app.add_routes(admin)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)  # an operator who leaves cancels nothing
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        accept = partial(_accept, runner.server, listen.max_connections)
+        await open_port(listen.metrics_port, accept, _ssl_context(tls, "http/1.1", False) if tls else None)
         server = Server(rpc, listen.max_connections)
         stack.push_async_callback(server.stop, 1)
         await open_port(listen.grpc_port, server.accept, _ssl_context(tls, "h2", check_clients=True) if tls else None)

@@ -1,13 +1,12 @@
 """Which backend reaches each engine, and the APIs that serve them."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-
-from aiohttp import web
 
 from router.adapters.catalogue import Catalogue
 from router.api.access import Gate
+from router.api.cors import allow_origins
 from router.api.grpc_standard import standard_methods
 from router.api.kserve.endpoint import Endpoint
 from router.api.kserve.grpc_api import GrpcApi
@@ -26,16 +25,25 @@ from router.dispatch.live import LiveRequest
 from router.dispatch.pool import Pool
 from router.model.encoder import Encoder
 from router.plan import ModelPlan
+from router.protocols.openai_routes import METHODS
 from router.rpc.server import Methods
 from router.supervisor.launch import python_env
+from router.transport.http_server import Handler, HttpRequest, Response
 
 _BACKENDS: dict[str, type[Backend]] = {"triton": TritonBackend, "openai": OpenAiBackend}
 
 
-def inference_apis(gate: Gate) -> tuple[list[web.RouteDef], Methods]:
+def inference_apis(gate: Gate) -> tuple[Handler, Methods]:
     endpoint = Endpoint(gate)
     methods = GrpcApi(endpoint).methods() | standard_methods(gate.service)
-    return HttpApi(endpoint).routes() + OpenAiApi(gate).routes(), methods
+    kserve, openai = HttpApi(endpoint), OpenAiApi(gate)
+
+    def handle(http: HttpRequest) -> Awaitable[Response | None]:
+        """OpenAI servers have a few routes under /v2/ too."""
+        is_tritons = f"{http.path}/".startswith("/v2/") and http.path.rstrip("/") not in METHODS
+        return kserve.handle(http) if is_tritons else openai.handle(http)
+
+    return allow_origins(handle, gate.service.config.listen.allowed_origins), methods
 
 
 async def open_pool(

@@ -16,16 +16,17 @@ _ONE_HOP = frozenset(
 
 
 def end_to_end(headers: Iterable[tuple[str, Value]], *also_dropped: str) -> list[tuple[str, Value]]:
-    """Without the headers that describe one connection, or that are meant for the router itself."""
-    pairs = [(name.lower(), value) for name, value in headers]
-    for name, value in pairs:
-        if name == "connection":
-            also_dropped += tuple(str(value).lower().replace(" ", "").split(","))
-    return [
-        (name, value)
-        for name, value in pairs
-        if not (name in _ONE_HOP or name in also_dropped or name.startswith("x-router-"))
-    ]
+    """Without those that describe one connection, or are meant for the router itself. Names are in lower case."""
+    kept = []
+    for pair in headers:
+        name = pair[0]
+        if name not in _ONE_HOP:
+            if name not in also_dropped and name[:9] != "x-router-":
+                kept.append(pair)
+        elif name == "connection" and pair[1] != "keep-alive":
+            also_dropped += tuple(str(pair[1]).lower().replace(" ", "").split(","))
+            kept = [pair for pair in kept if pair[0] not in also_dropped]
+    return kept
 
 
 class Reader(Protocol):

@@ -10,11 +10,11 @@ from tritonclient.grpc import service_pb2 as pb
 from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, not_offered
 from router.api.kserve.order import Line
 from router.api.kserve.reply import FINAL, Reply
-from router.api.outbox import Outbox, Template
 from router.core.errors import RequestError
 from router.protocols.tensors import pack_text
 from router.protocols.triton import STATUS_HEADER, ServerError
 from router.rpc import server as rpc
+from router.transport.outbox import Outbox, Template
 
 _MOST_STARTING_BYTES, _CALL_BYTES = 64 << 20, 8 << 10
 

@@ -2,7 +2,6 @@
 
 import re
 
-from aiohttp import web
 from tritonclient.grpc import service_pb2 as pb
 
 from router.api.access import REQUEST_ID_HEADER, WORKER_HEADER, Client
@@ -10,12 +9,14 @@ from router.api.kserve import json_forms
 from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, not_offered
 from router.api.kserve.json_forms import BinaryChoice, write_generate, write_message
 from router.api.kserve.reply import WORKER, Reply
-from router.api.outbox import Outbox, Template
-from router.api.web import (
+from router.core.errors import Code, RequestError, invalid, quote
+from router.core.json import to_json
+from router.transport.http_server import HttpRequest, Response
+from router.transport.outbox import Outbox, Template
+from router.transport.web import (
     EVENT_STREAM_HEADERS,
     MOST_BODY_BYTES,
     MOST_JSON_BYTES,
-    EventResponse,
     check_method,
     error_response,
     event,
@@ -25,8 +26,6 @@ from router.api.web import (
     read_body,
     stream,
 )
-from router.core.errors import Code, RequestError, invalid, quote
-from router.core.json import to_json
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _MODEL_PATH = re.compile(
@@ -42,20 +41,17 @@ class HttpApi:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.route("*", "/v2", self._handle), web.route("*", "/v2/{path:.*}", self._handle)]
-
-    async def _handle(self, request: web.Request) -> web.StreamResponse:
+    async def handle(self, request: HttpRequest) -> Response | None:
         try:
             return await self._route(request)
         except RequestError as error:
             self._endpoint.gate.refused(error)
             return error_response(error)
 
-    async def _route(self, request: web.Request) -> web.StreamResponse:
+    async def _route(self, request: HttpRequest) -> Response | None:
         endpoint, path = self._endpoint, request.path.rstrip("/")
         if path in ("/v2/health/live", "/v2/health/ready"):
-            return web.Response(status=200 if path.endswith("live") or endpoint.gate.service.ready else 503)
+            return Response(status=200 if path.endswith("live") or endpoint.gate.service.ready else 503)
         client = endpoint.gate.client(request.headers)
         if _SERVER_STATE.fullmatch(path):
             raise not_offered(quote(path))
@@ -78,10 +74,10 @@ class HttpApi:
             )
         return await self._describe(client, name, version, action)
 
-    async def _describe(self, client: Client, name: str, version: str, action: str | None) -> web.Response:
+    async def _describe(self, client: Client, name: str, version: str, action: str | None) -> Response:
         if action == "ready":
             ready = await self._endpoint.ready(client, name, version)
-            return web.Response() if ready else error_response(invalid("Model version not ready"))
+            return Response() if ready else error_response(invalid("Model version not ready"))
         if action == "stats":
             return json_response(write_message(await self._endpoint.statistics(client, name, version)))
         model, _ = self._endpoint.model(client, name)
@@ -89,8 +85,8 @@ class HttpApi:
         return json_response(write_message(message))
 
     async def _infer(
-        self, http: web.Request, client: Client, request: pb.ModelInferRequest, action: str
-    ) -> web.StreamResponse:
+        self, http: HttpRequest, client: Client, request: pb.ModelInferRequest, action: str
+    ) -> Response | None:
         model, target = self._endpoint.model(client, request.model_name)
         reply: _HttpReply
         if action == "infer":
@@ -114,10 +110,10 @@ class _HttpReply(Reply):
 
     def __init__(self) -> None:
         super().__init__(Outbox())
-        self._headers = {"Content-Type": "application/json"}
+        self._headers = {"content-type": "application/json"}
 
-    async def respond(self, http: web.Request, call: Call) -> web.StreamResponse:
-        return web.Response(body=await self.outbox.next(), headers=self._all_headers(call))
+    async def respond(self, http: HttpRequest, call: Call) -> Response | None:
+        return Response(await self.outbox.next() or b"", 200, self._all_headers(call).items())
 
     def _name_worker(self, response: pb.ModelInferResponse) -> None:
         self._headers[WORKER_HEADER] = response.parameters[WORKER].string_param
@@ -137,7 +133,7 @@ class _InferReply(_HttpReply):
         self._name_worker(response)
         header, raws = json_forms.write_infer(response, self._binary)
         if raws:
-            self._headers |= {_HEADER_LENGTH: str(len(header)), "Content-Type": "application/octet-stream"}
+            self._headers |= {_HEADER_LENGTH: str(len(header)), "content-type": "application/octet-stream"}
         return b"".join([header, *raws])
 
 
@@ -161,15 +157,15 @@ class _EventsReply(_HttpReply):
         del body[name]
         return event_template(event(body | {name: ""}))
 
-    async def respond(self, http: web.Request, call: Call) -> web.StreamResponse:
+    async def respond(self, http: HttpRequest, call: Call) -> Response | None:
         first = await self.outbox.next()
-        response = EventResponse(headers=self._all_headers(call) | EVENT_STREAM_HEADERS)
-        return await stream(http, response, first, self.outbox, lambda error: event({"error": error.message}))
+        headers = (self._all_headers(call) | EVENT_STREAM_HEADERS).items()
+        return await stream(http, headers, first, self.outbox, lambda error: event({"error": error.message}))
 
 
-async def _split_body(http: web.Request) -> tuple[bytes, memoryview]:
+async def _split_body(http: HttpRequest) -> tuple[bytes, memoryview]:
     """The JSON, and the tensors' bytes after it."""
-    length = http.headers.get(_HEADER_LENGTH)
+    length = http.headers.get(_HEADER_LENGTH.lower())
     body = await read_body(http, MOST_JSON_BYTES if length is None else MOST_BODY_BYTES)
     if length is None:
         return body, memoryview(b"")

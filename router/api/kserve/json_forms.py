@@ -10,10 +10,10 @@ from msgspec import Meta, Struct
 from tritonclient.grpc import service_pb2 as pb
 
 from router.api.kserve.reply import FINAL, WORKER
-from router.api.web import parse_json
 from router.core.errors import invalid, quote
 from router.core.json import to_json
 from router.protocols.tensors import DTYPES, add_input, pack, unpack
+from router.transport.web import parse_json
 
 Size = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 

@@ -7,11 +7,11 @@ from tritonclient.grpc import service_pb2 as pb
 
 from router.api.kserve.inputs import Row
 from router.api.kserve.reply import Reply, mark
-from router.api.outbox import Template
 from router.core.errors import RequestError
 from router.core.messages import Delta
 from router.protocols.tensors import pack
 from router.protocols.triton_schemas import IDS, VERSION
+from router.transport.outbox import Template
 
 _EXTRAS = (
     *("logprobs", "return_num_input_tokens", "return_num_output_tokens"),

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from tritonclient.grpc import service_pb2 as pb
 
 from router.api.kserve.order import Line
-from router.api.outbox import Outbox, Template
 from router.core.errors import Code, RequestError
 from router.protocols.triton import FINAL as FINAL
+from router.transport.outbox import Outbox, Template
 
 WORKER = "router_worker"
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from router.api.web import event
 from router.core.errors import RequestError
 from router.protocols.statuses import STATUSES
+from router.transport.web import event
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 

@@ -2,7 +2,6 @@
 
 from typing import Any, cast
 
-from aiohttp import web
 from msgspec.structs import replace
 
 from router.api.access import WORKER_HEADER, Client
@@ -12,7 +11,6 @@ from router.api.openai.errors import error_event
 from router.api.openai.fields import ChatFields, CompletionFields, Text, Tokens, read_fields
 from router.api.openai.replies import ChatReply, Choice, CompletionReply, Reply
 from router.api.openai.sampling import max_tokens, names_for_messages, read_sampling
-from router.api.web import EVENT_STREAM_HEADERS, EventResponse, json_response, stream
 from router.chat.conversation import render_for
 from router.core.errors import invalid
 from router.core.json import convert
@@ -20,13 +18,15 @@ from router.core.messages import Sampling
 from router.core.passthrough import CHAT, COMPLETIONS
 from router.core.request import MOST_SEQUENCES
 from router.dispatch.service import Target
+from router.transport.http_server import HttpRequest, Response
+from router.transport.web import EVENT_STREAM_HEADERS, JSON_TYPE, json_response, stream
 
 ROUTES: dict[str, type[CompletionFields | ChatFields]] = {COMPLETIONS: CompletionFields, CHAT: ChatFields}
 
 Prompts = tuple[list[str | list[int]], list[Choice]]
 
 
-async def generate(http: web.Request, client: Client, target: Target, body: dict[str, Any]) -> web.StreamResponse:
+async def generate(http: HttpRequest, client: Client, target: Target, body: dict[str, Any]) -> Response | None:
     try:
         reply, answers = await _start(client, target, read_fields(body, cast(Any, ROUTES[http.path.rstrip("/")])), http)
     except RecursionError as error:
@@ -36,15 +36,13 @@ async def generate(http: web.Request, client: Client, target: Target, body: dict
         first = await reply.outbox.next()
         headers = client.response_headers | {WORKER_HEADER: reply.worker}
         if answers.whole:
-            return web.Response(body=first, headers=headers, content_type="application/json")
-        return await stream(
-            http, EventResponse(headers=headers | EVENT_STREAM_HEADERS), first, reply.outbox, error_event
-        )
+            return Response(first or b"", 200, [JSON_TYPE, *headers.items()])
+        return await stream(http, (headers | EVENT_STREAM_HEADERS).items(), first, reply.outbox, error_event)
     finally:
         answers.cancel()
 
 
-async def tokenize(client: Client, target: Target, body: dict[str, Any]) -> web.Response:
+async def tokenize(client: Client, target: Target, body: dict[str, Any]) -> Response:
     """A router in front asks this for its clients of Triton's API."""
     text = convert(body, Text, "the request")
     async with Generator(client, target, client.caller(), {}) as generator:
@@ -52,7 +50,7 @@ async def tokenize(client: Client, target: Target, body: dict[str, Any]) -> web.
     return json_response({"tokens": tokens, "count": len(tokens)})
 
 
-async def detokenize(target: Target, body: dict[str, Any]) -> web.Response:
+async def detokenize(target: Target, body: dict[str, Any]) -> Response:
     """A router in front asks this before it resumes an answer."""
     if not (encoder := target.pool.encoder):
         raise invalid(f"model {target.pool.name!r} has no tokenizer in the router")
@@ -60,7 +58,7 @@ async def detokenize(target: Target, body: dict[str, Any]) -> web.Response:
 
 
 async def _start(
-    client: Client, target: Target, fields: CompletionFields | ChatFields, http: web.Request
+    client: Client, target: Target, fields: CompletionFields | ChatFields, http: HttpRequest
 ) -> tuple[Reply, Answers]:
     caller = client.caller(priority=fields.priority)
     caller.cache_salt = fields.cache_salt or caller.cache_salt
@@ -69,7 +67,7 @@ async def _start(
         if fields.return_token_ids:
             generator.need_ids("return_token_ids")
         if isinstance(fields, ChatFields):
-            prompts, choices = await _chat(fields, generator, sampling, http.content.total_bytes)
+            prompts, choices = await _chat(fields, generator, sampling, http.size_bytes)
         else:
             prompts, choices = _completion(fields)
         adapter = await generator.adapter({"lora_name": fields.lora_name, "lora_task_id": fields.lora_task_id})

@@ -4,8 +4,7 @@ import re
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
-
-from aiohttp import web
+from urllib.parse import parse_qsl
 
 from router.api import cors
 from router.api.access import Client, Gate
@@ -13,11 +12,12 @@ from router.api.openai import generate
 from router.api.openai.errors import error_body
 from router.api.openai.models import find_model, list_models, unknown_model
 from router.api.openai.passthrough import forward
-from router.api.web import check_method, error_response, json_response, parse_json, read_body
 from router.core.errors import Code, RequestError, quote
 from router.dispatch.service import Target
 from router.protocols.multipart import FORM, read_form
 from router.protocols.openai_routes import LISTINGS, LOADING, MEDIA, METHODS, MODELS, PROBES
+from router.transport.http_server import HttpRequest, Response
+from router.transport.web import check_method, error_response, json_response, parse_json, read_body
 
 _PLAIN_PATH = re.compile(r"(/(?!\.)[\w.:@+-]*)+", re.ASCII)  # no server can take it for another path
 
@@ -26,15 +26,10 @@ class OpenAiApi:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
 
-    def routes(self) -> list[web.RouteDef]:
-        # Those under /v2/ must be named to be told from Triton's, and a named one is found sooner.
-        paths = [path + end for path in METHODS for end in ("", "/")]
-        return [web.route("*", path, self._handle) for path in (*paths, "/{path:.*}")]
-
-    async def _handle(self, http: web.Request) -> web.StreamResponse:
+    async def handle(self, http: HttpRequest) -> Response | None:
         client, path = None, http.path.rstrip("/") or "/"
         if path in PROBES:
-            return web.Response(status=200 if self._gate.service.ready else 503)
+            return Response(status=200 if self._gate.service.ready else 503)
         path, name = (MODELS, path[len(MODELS) + 1 :]) if path.startswith(f"{MODELS}/") else (path, "")
         try:
             if http.method == "OPTIONS":
@@ -45,26 +40,22 @@ class OpenAiApi:
             return await (self._describe(http, client, name) if path in LISTINGS else _serve(http, client, path))
         except RequestError as error:
             self._gate.refused(error)
-            response = error_response(error, error_body(error))
-            response.headers.update(client.response_headers if client else {})
-            return response
+            return error_response(error, error_body(error), client.response_headers if client else {})
 
-    async def _describe(self, http: web.Request, client: Client, name: str) -> web.Response:
+    async def _describe(self, http: HttpRequest, client: Client, name: str) -> Response:
         cards = list_models(client)
         if name and name not in cards:
             raise unknown_model(client, name)
-        response = json_response(cards[name] if name else {"object": "list", "data": list(cards.values())})
+        headers = {}
         if "origin" in http.headers and not client.service.config.listen.allowed_origins:
             with suppress(RequestError):  # a page that may read a server's list may read ours
-                theirs = (await self._ask_about_origin(http, MODELS)).headers
-                response.headers.extend(pair for pair in theirs.items() if pair[0].startswith(cors.PREFIX))
-        return response
+                theirs = await self._ask_about_origin(http, MODELS) or Response()
+                headers = {name: value for name, value in theirs.headers if name.startswith(cors.PREFIX)}
+        return json_response(cards[name] if name else {"object": "list", "data": list(cards.values())}, 200, headers)
 
-    async def _ask_about_origin(self, http: web.Request, path: str) -> web.StreamResponse:
+    async def _ask_about_origin(self, http: HttpRequest, path: str) -> Response | None:
         """A browser's preflight has no key, so nothing but its question goes to a server."""
-        asked = {
-            name: value for name, value in http.headers.items() if name.lower().startswith(("origin", cors.PREFIX))
-        }
+        asked = {name: value for name, value in http.headers.items() if name.startswith(("origin", cors.PREFIX))}
         client = Client(self._gate, None, asked)
         targets = _servers_with(client, http.headers.get(f"{cors.PREFIX}request-method", "GET"), path)
         if not (targets and targets[0].pool.ready):
@@ -72,14 +63,14 @@ class OpenAiApi:
         return await forward(http, client, targets[0], path, b"")
 
 
-async def _serve(http: web.Request, client: Client, path: str) -> web.StreamResponse:
+async def _serve(http: HttpRequest, client: Client, path: str) -> Response | None:
     known, reads = path in METHODS, http.method in ("GET", "HEAD")
     targets = [] if known and not reads else _servers_with(client, http.method, path)
     data = b"" if reads else await read_body(http)
     unread = reads or path in LOADING or not (known or data)
-    form = (path in MEDIA or not known) and http.content_type == FORM
+    form = (path in MEDIA or not known) and http.headers.get("content-type", "").lower().startswith(FORM)
     body: dict[str, Any] = {} if unread else read_form(data, http.headers["content-type"]) if form else parse_json(data)
-    name = body.get("model", http.query.get("model") if http.query_string else None)
+    name = body.get("model", dict(parse_qsl(http.query)).get("model") if http.query else None)
     target = targets[0] if targets and name is None else find_model(client, name)
     if not known and not any(target.pool is other.pool for other in targets):
         raise _closed(http.method, path)

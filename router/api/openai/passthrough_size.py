@@ -29,8 +29,8 @@ def answers_of(body: dict[str, Any], size: Size) -> int:
 
 
 def _count(options: Any, *names: str) -> int:
-    for name in names if isinstance(options, dict) else ():
-        if type(value := options.get(name)) is int and value > 0:
+    for value in filter(None, map(options.get, names)) if isinstance(options, dict) else ():
+        if type(value) is int and value > 0:
             return value
     return 0
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from router.api.openai.fields import Fields
-from router.api.outbox import Outbox, Template
-from router.api.web import event, event_template
 from router.chat.tool_calls import Reader
 from router.core.errors import RequestError
 from router.core.json import to_json
 from router.core.messages import Delta
+from router.transport.outbox import Outbox, Template
+from router.transport.web import event, event_template
 
 _DONE = b"data: [DONE]\n\n"
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity

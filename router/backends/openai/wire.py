@@ -41,7 +41,7 @@ class Wire(asyncio.Protocol):
         return self.ended and self._keeps_alive and not self.closed
 
     def header(self, name: str) -> str:
-        return next((value for other, value in self.headers if other == name), "")
+        return dict(self.headers).get(name, "")
 
     async def ask(self, request: bytes) -> bool:
         """Wait for the status and headers. False if the connection closed first."""
@@ -115,9 +115,9 @@ class Wire(asyncio.Protocol):
         self._wake()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self.ended or len(self.headers) >= _MOST_HEADERS:
+        if self.ended or len(headers := self.headers) >= _MOST_HEADERS:
             raise ValueError("a second answer, or too many headers")
-        self.headers.append((name.decode().lower(), value.decode(errors="replace")))
+        headers.append((name.decode().lower(), value.decode(errors="replace")))
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:

@@ -2,17 +2,17 @@
 
 import asyncio
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
-from aiohttp import web
 
-from router.api.outbox import Outbox, Template
 from router.core.errors import Code, RequestError, invalid, quote
 from router.core.json import to_json
 from router.protocols.statuses import STATUSES
+from router.transport.http_server import HttpRequest, Response
+from router.transport.outbox import Outbox, Template
 
 MOST_JSON_BYTES = 64 << 20
 _LARGE_BYTES = 256 << 10
@@ -20,11 +20,10 @@ _MOST_JSON_VALUES = 1_000_000
 MOST_BODY_BYTES = 2**31 - 1  # with binary tensors: what a gRPC message can hold
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-EVENT_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # or an NGINX in front holds tokens back
-}
+_NOT_ENCODED = ("", "identity", "utf-8")  # some clients put their charset in Content-Encoding
+_UNBUFFERED = "x-accel-buffering", "no"
+JSON_TYPE = "content-type", "application/json"
+EVENT_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
 class TooLarge(RequestError):
@@ -35,27 +34,20 @@ class WrongMethod(RequestError):
     allowed = ""
 
 
-class EventResponse(web.StreamResponse):
-    _send_headers_immediately = False  # the first event is at hand, and one write wakes the client once
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] = {}) -> Response:
+    return Response(to_json(body), status, [JSON_TYPE, *headers.items()])
 
 
-def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
-    return web.Response(body=to_json(body), status=status, headers=headers, content_type="application/json")
-
-
-def error_response(error: RequestError, body: object = None) -> web.Response:
+def error_response(error: RequestError, body: object = None, headers: Mapping[str, str] = {}) -> Response:
     """The default body is Triton's."""
     status = 413 if isinstance(error, TooLarge) else STATUSES[error.code]
-    headers = _ERROR_HEADERS.get(status)
+    own = _ERROR_HEADERS.get(status, {})
     if isinstance(error, WrongMethod):
-        status, headers = 405, {"Allow": error.allowed}
-    response = json_response(body or {"error": error.message}, status, headers)
-    if status == 503:
-        response.force_close()  # so that a balancer in front gives the retry to another router
-    return response
+        status, own = 405, {"Allow": error.allowed}
+    return json_response(body or {"error": error.message}, status, {**own, **headers})
 
 
-def check_method(http: web.Request, *allowed: str) -> None:
+def check_method(http: HttpRequest, *allowed: str) -> None:
     if http.method.replace("HEAD", "GET") not in allowed:
         error = WrongMethod(Code.INVALID_ARGUMENT, "Method Not Allowed")
         error.allowed = ", ".join(allowed)
@@ -71,28 +63,13 @@ def event_template(sample: bytes) -> Template:
     return b"%b".join(sample.replace(b"%", b"%%").rsplit(b'""', 1)).__mod__, to_json
 
 
-async def read_body(request: web.Request, most_bytes: int = MOST_JSON_BYTES) -> bytes:
-    """Decompresses it here, since aiohttp would refuse a bad one in plain text, before any API has seen the call."""
-    body = await _read_as_sent(request, most_bytes)
-    encoding = request.headers.get("Content-Encoding", "").lower()
-    if body and encoding not in ("", "identity", "utf-8"):  # some clients put their charset there
+async def read_body(http: HttpRequest, most_bytes: int = MOST_JSON_BYTES) -> bytes:
+    if (body := await http.read(most_bytes)) is None:
+        raise _too_large(most_bytes)
+    if body and (encoding := http.headers.get("content-encoding", "").lower()) not in _NOT_ENCODED:
         body = await asyncio.to_thread(_decompress, body, encoding, most_bytes)
-        request.content.total_bytes = len(body)  # the queue counts what a request holds by this
-    return body
-
-
-async def _read_as_sent(request: web.Request, most_bytes: int) -> bytes:
-    chunks: list[bytes] = []
-    size = 0
-    try:
-        while (request.content_length or 0) <= most_bytes >= size:
-            if not (chunk := await request.content.readany()):
-                return await after_copying(b"".join(chunks))
-            chunks.append(chunk)
-            size += len(chunk)
-    except web.RequestPayloadError as error:
-        raise invalid("the request's body is not encoded as its headers say") from error
-    raise _too_large(most_bytes)
+        http.size_bytes = len(body)  # the queue counts what a request holds by this
+    return await after_copying(body)
 
 
 def _decompress(body: bytes, encoding: str, most_bytes: int) -> bytes:
@@ -132,24 +109,29 @@ def parse_json(body: bytes, kind: Any = dict[str, Any], any_length: bool = False
 
 
 async def stream(
-    request: web.Request,
-    response: web.StreamResponse,
+    http: HttpRequest,
+    headers: Iterable[tuple[str, str]],
     message: bytes | None,
     outbox: Outbox,
     encode_error: Callable[[RequestError], bytes],
-) -> web.StreamResponse:
+) -> Response | None:
     """The caller has waited for the first `message`, so an error before it has a status. A later one is an event."""
+
+    def frame(data: bytes | None) -> bytes:
+        return b"%x\r\n%b\r\n" % (len(data), data) if data and http.is_http_1_1 else data or b""
+
+    # An NGINX in front would otherwise hold tokens back.
+    head = http.head(200, [*(pair for pair in headers if pair[0] != _UNBUFFERED[0]), _UNBUFFERED], None)
+    if http.method == "HEAD":
+        await http.write(head)
+        return None
+    await http.write(head + frame(message))
+    outbox.socket = http.transport if http.is_http_1_1 else None
+    last = b""
     try:
-        await response.prepare(request)
-        chunked = response.headers.get("Transfer-Encoding") == "chunked"
-        try:
-            while message is not None:
-                if message:
-                    await response.write(message)
-                    outbox.socket = request.transport if chunked else None
-                message = await outbox.next()
-        except RequestError as error:
-            await response.write(encode_error(error))
-    except ConnectionError:
-        pass
-    return response
+        while (message := await outbox.next()) is not None:
+            await http.write(frame(message))
+    except RequestError as error:
+        last = frame(encode_error(error))
+    await http.write(last + b"0\r\n\r\n" * http.is_http_1_1)
+    return None

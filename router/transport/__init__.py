@@ -1,0 +1,1 @@
+"""Bytes on sockets, for the APIs and the backends. Nothing here knows of models or workers."""
