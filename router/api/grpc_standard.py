@@ -3,32 +3,38 @@
 import asyncio
 from typing import Any
 
+import grpc
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2  # type: ignore[import-untyped]
 from grpc_reflection.v1alpha import reflection, reflection_pb2  # type: ignore[import-untyped]
 
-from router.api.kserve.grpc_api import SERVICE
-from router.core.errors import Code, RequestError, quote
+from router.api.kserve.grpc_api import SERVICE, Context
+from router.core.errors import quote
 from router.dispatch.service import Service
-from router.rpc.server import Call, Handler, parse
 
 _LIVE = "live"
 _HEALTH = "grpc.health.v1.Health"
 _REFLECTION = ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME)  # their messages are the same
 _POLL_S = 0.1
 
+_Response = health_pb2.HealthCheckResponse
 
-def standard_methods(service: Service) -> dict[str, Handler]:
+
+def standard_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     health = _Health(service)
-    methods: dict[str, Handler] = {f"/{_HEALTH}/Check": health.check, f"/{_HEALTH}/Watch": health.watch}
-    return methods | {f"/{name}/ServerReflectionInfo": _reflect for name in _REFLECTION}
-
-
-async def _reflect(call: Call) -> None:
-    servicer = reflection.ReflectionServicer([SERVICE.full_name, _HEALTH, reflection.SERVICE_NAME], _Descriptors())
-    while (message := await call.read()) is not None:
-        [response] = servicer.ServerReflectionInfo([parse(reflection_pb2.ServerReflectionRequest, message)], None)
-        await call.write(response.SerializeToString())
+    codec = health_pb2.HealthCheckRequest.FromString, _Response.SerializeToString
+    checks: dict[str, Any] = {
+        "Check": grpc.unary_unary_rpc_method_handler(health.check, *codec),
+        "Watch": grpc.unary_stream_rpc_method_handler(health.watch, *codec),
+    }
+    servicer = reflection.aio.ReflectionServicer([SERVICE.full_name, _HEALTH, reflection.SERVICE_NAME], _Descriptors())
+    info: Any = grpc.stream_stream_rpc_method_handler(
+        servicer.ServerReflectionInfo,
+        reflection_pb2.ServerReflectionRequest.FromString,
+        reflection_pb2.ServerReflectionResponse.SerializeToString,
+    )
+    services = {_HEALTH: checks} | {name: {"ServerReflectionInfo": info} for name in _REFLECTION}
+    return [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
 
 
 class _Descriptors:
@@ -52,22 +58,21 @@ class _Health:
         self._seen: dict[str, bool] = {}
         self._change: asyncio.Task[None] | None = None  # one poll serves every watcher
 
-    async def check(self, call: Call) -> None:
-        request = await call.request(health_pb2.HealthCheckRequest)
+    async def check(self, request: Any, context: Context) -> Any:
         if (serving := self._now().get(request.service)) is None:
             message = f"there is no service {quote(request.service)}; use '', {_LIVE!r} or a model's name"
-            raise RequestError(Code.NOT_FOUND, message)
-        call.send(_response(serving))
+            await context.abort(grpc.StatusCode.NOT_FOUND, message)
+        return _response(serving)
 
-    async def watch(self, call: Call) -> None:
-        request, told = await call.request(health_pb2.HealthCheckRequest), None
+    async def watch(self, request: Any, context: Context) -> None:
+        told = None
         while True:
             if self._change is None or self._change.done():
                 self._seen = self._now()
                 self._change = asyncio.create_task(self._until_changed())
             change = self._change
             if (response := _response(self._seen.get(request.service))) != told:
-                await call.write(told := response)
+                await context.write(told := response)
             await asyncio.shield(change)
 
     async def _until_changed(self) -> None:
@@ -80,6 +85,5 @@ class _Health:
         return models | {"": service.ready, SERVICE.full_name: service.ready, _LIVE: True}
 
 
-def _response(serving: bool | None) -> bytes:
-    status = "SERVICE_UNKNOWN" if serving is None else "SERVING" if serving else "NOT_SERVING"
-    return bytes(health_pb2.HealthCheckResponse(status=status).SerializeToString())
+def _response(serving: bool | None) -> Any:
+    return _Response(status="SERVICE_UNKNOWN" if serving is None else "SERVING" if serving else "NOT_SERVING")

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+import grpc
+
 from router.adapters.catalogue import Catalogue
 from router.api.access import Gate
 from router.api.cors import allow_origins
-from router.api.grpc_standard import standard_methods
+from router.api.grpc_standard import standard_handlers
 from router.api.kserve.endpoint import Endpoint
 from router.api.kserve.grpc_api import GrpcApi
 from router.api.kserve.http_api import HttpApi
@@ -26,16 +28,15 @@ from router.dispatch.pool import Pool
 from router.model.encoder import Encoder
 from router.plan import ModelPlan
 from router.protocols.openai_routes import METHODS
-from router.rpc.server import Methods
 from router.supervisor.launch import python_env
 from router.transport.http_server import Handler, HttpRequest, Response
 
 _BACKENDS: dict[str, type[Backend]] = {"triton": TritonBackend, "openai": OpenAiBackend}
 
 
-def inference_apis(gate: Gate) -> tuple[Handler, Methods]:
+def inference_apis(gate: Gate) -> tuple[Handler, list[grpc.GenericRpcHandler]]:
     endpoint = Endpoint(gate)
-    methods = GrpcApi(endpoint).methods() | standard_methods(gate.service)
+    rpc = [GrpcApi(endpoint).handler(), *standard_handlers(gate.service)]
     kserve, openai = HttpApi(endpoint), OpenAiApi(gate)
 
     def handle(http: HttpRequest) -> Awaitable[Response | None]:
@@ -43,7 +44,7 @@ def inference_apis(gate: Gate) -> tuple[Handler, Methods]:
         is_tritons = f"{http.path}/".startswith("/v2/") and http.path.rstrip("/") not in METHODS
         return kserve.handle(http) if is_tritons else openai.handle(http)
 
-    return allow_origins(handle, gate.service.config.listen.allowed_origins), methods
+    return allow_origins(handle, gate.service.config.listen.allowed_origins), rpc
 
 
 async def open_pool(

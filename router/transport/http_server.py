@@ -104,7 +104,7 @@ class HttpServer:
         self.connections: set[_Connection] = set()
 
     def accept(self) -> asyncio.Protocol:
-        return _Connection(self)
+        return _Connection(self) if len(self.connections) < self.most_connections else TurnAway()
 
     async def close(self, grace_s: float) -> None:
         """Handlers have `grace_s` to write what they still have."""
@@ -112,6 +112,12 @@ class HttpServer:
             await asyncio.wait(tasks, timeout=grace_s)
         for connection in list(self.connections):
             connection.transport.close()
+
+
+class TurnAway(asyncio.Protocol):
+    def connection_made(self, transport: Any) -> None:
+        transport.write(_REFUSAL % b"503 Too Many Connections")
+        transport.close()
 
 
 class _Connection(asyncio.Protocol):
@@ -192,11 +198,7 @@ class _Connection(asyncio.Protocol):
         self.transport: asyncio.Transport = transport
         with suppress(OSError):  # it is closed already
             transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if len(self._server.connections) < self._server.most_connections:
-            self._server.connections.add(self)
-        else:
-            transport.write(_REFUSAL % b"503 Too Many Connections")
-            transport.close()
+        self._server.connections.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._server.connections.discard(self)

@@ -1,20 +1,27 @@
 """Triton's gRPC service. Each message of a stream is a request of its own, and is routed on its own."""
 
 import asyncio
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import grpc
 from google.protobuf import any_pb2
+from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
+from router.api.access import Client
 from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, not_offered
 from router.api.kserve.order import Line
 from router.api.kserve.reply import FINAL, Reply
-from router.core.errors import RequestError
+from router.core.errors import RequestError, invalid
 from router.protocols.tensors import pack_text
 from router.protocols.triton import STATUS_HEADER, ServerError
-from router.rpc import server as rpc
 from router.transport.outbox import Outbox, Template
+from router.transport.web import after_copying
+
+Context = grpc.aio.ServicerContext[Any, Any]
 
 _MOST_STARTING_BYTES, _CALL_BYTES = 64 << 20, 8 << 10
 
@@ -25,31 +32,33 @@ class GrpcApi:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
 
-    def methods(self) -> dict[str, rpc.Handler]:
-        return {f"/{SERVICE.full_name}/{method.name}": partial(self._serve, method) for method in SERVICE.methods}
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Messages pass as bytes, so that one which cannot be parsed fails alone, and a response is encoded once."""
+        handlers: dict[str, Any] = {
+            method.name: grpc.unary_unary_rpc_method_handler(partial(self._unary, method)) for method in SERVICE.methods
+        }
+        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
-    async def _serve(self, method: Any, context: rpc.Call) -> None:
-        origin = Origin(context.metadata, context.peer, context.time_left_s)
+    async def _unary(self, method: Any, message: bytes, context: Context) -> bytes:
         try:
-            if method.name == "ModelStreamInfer":
-                return await _Stream(self._endpoint, context, origin).run()
-            request = await context.request(getattr(pb, method.input_type.name))
+            request = _parse(getattr(pb, method.input_type.name), await after_copying(message))
             if method.name == "ModelInfer":
-                context.send(await self._infer(request, origin))
-            else:
-                context.send((await self._describe(method.name, request, origin)).SerializeToString())
+                return await self._infer(request, context)
+            response = await self._describe(method.name, request, lambda: self._endpoint.gate.client(_headers(context)))
+            return bytes(response.SerializeToString())
         except RequestError as error:
             self._endpoint.gate.refused(error)
-            raise
+            await context.abort(grpc.StatusCode[error.code.name], error.message[:2000])
 
-    async def _describe(self, method: str, request: Any, origin: Origin) -> Any:
+    async def _describe(self, method: str, request: Any, admit: Callable[[], Client]) -> Any:
         endpoint = self._endpoint
         match method:
             case "ServerLive":
                 return pb.ServerLiveResponse(live=True)
             case "ServerReady":
                 return pb.ServerReadyResponse(ready=endpoint.gate.service.ready)
-        client = endpoint.gate.client(origin.headers)
+        client = admit()
         match method:
             case "ServerMetadata":
                 return SERVER_METADATA
@@ -65,43 +74,47 @@ class GrpcApi:
                 return await endpoint.index(client, request.ready)
         raise not_offered(method)
 
-    async def _infer(self, request: pb.ModelInferRequest, origin: Origin) -> bytes:
+    async def _infer(self, request: pb.ModelInferRequest, context: Context) -> bytes:
         reply = _UnaryReply(Outbox())
-        call = self._endpoint.call(request, reply, origin)
+        call = self._endpoint.call(request, reply, _origin(context))
         try:
             return await reply.outbox.next() or b""
         finally:
             call.close()
 
+    async def _stream(self, _: object, context: Context) -> None:
+        stream = _Stream(self._endpoint, context)
+        reader = asyncio.create_task(stream.read())
+        try:
+            self._endpoint.gate.client(stream.origin.headers)
+            while (message := await stream.outbox.next()) is not None:
+                await context.write(message)
+        except RequestError as error:
+            self._endpoint.gate.refused(error)
+            await context.abort(grpc.StatusCode[error.code.name], error.message[:2000])
+        finally:
+            reader.cancel()
+            for call in list(stream.calls.values()):
+                call.close()
+
 
 class _Stream:
-    def __init__(self, endpoint: Endpoint, context: rpc.Call, origin: Origin) -> None:
+    def __init__(self, endpoint: Endpoint, context: Context) -> None:
         self.outbox = Outbox()
         self.line = Line()
-        self._origin = origin
-        self._calls: dict[Reply, Call] = {}
+        self.origin = _origin(context)
+        self.calls: dict[Reply, Call] = {}
         self._endpoint = endpoint
         self._context = context
         self._reading = True
         self._starting: dict[asyncio.Task[None], int] = {}
         self._starting_bytes = 0
-        self._errors_end_it = origin.headers.get(STATUS_HEADER) == "true"
+        self._errors_end_it = self.origin.headers.get(STATUS_HEADER) == "true"
 
-    async def run(self) -> None:
-        self._endpoint.gate.client(self._origin.headers)
-        reader = asyncio.create_task(self._read())
+    async def read(self) -> None:
         try:
-            while (message := await self.outbox.next()) is not None:
-                await self._context.write(message)
-        finally:
-            reader.cancel()
-            for call in list(self._calls.values()):
-                call.close()
-
-    async def _read(self) -> None:
-        try:
-            while (message := await self._context.read()) is not None:
-                self._begin(message)
+            while (message := await self._context.read()) is not grpc.aio.EOF:
+                self._begin(await after_copying(message))
                 del message  # or an idle stream would keep its last request in memory
                 await self._room_to_start()
                 await self.line.room()
@@ -124,20 +137,20 @@ class _Stream:
                 pb.ModelStreamInferResponse(error_message=error.message, infer_response=response).SerializeToString()
             )
         reply.ended = True
-        if call := self._calls.pop(reply, None):
+        if call := self.calls.pop(reply, None):
             call.close()
         self._close_if_done()
 
     def _begin(self, message: bytes) -> None:
         try:
-            request = rpc.parse(pb.ModelInferRequest, message)
+            request = _parse(pb.ModelInferRequest, message)
         except RequestError as error:
             self._endpoint.gate.refused(error)
             return self.end(_StreamReply(self, pb.ModelInferRequest()), error)
         reply = _StreamReply(self, request)
-        call = self._endpoint.call(request, reply, self._origin)
+        call = self._endpoint.call(request, reply, self.origin)
         if not reply.ended:
-            self._calls[reply] = call
+            self.calls[reply] = call
         if call.task:
             self._starting[call.task] = len(message) + _CALL_BYTES
             self._starting_bytes += self._starting[call.task]
@@ -152,7 +165,7 @@ class _Stream:
             await asyncio.wait(self._starting, return_when=asyncio.FIRST_COMPLETED)
 
     def _close_if_done(self) -> None:
-        if not self._reading and not self._calls:
+        if not self._reading and not self.calls:
             self.outbox.close()
 
 
@@ -196,3 +209,21 @@ class _StreamReply(Reply):
 
     def end(self, error: RequestError | None) -> None:
         self._stream.end(self, error)
+
+
+def _parse(kind: Any, message: bytes) -> Any:
+    try:
+        return kind.FromString(message)
+    except DecodeError as error:
+        raise invalid(f"the message is not a valid {kind.__name__}") from error
+
+
+def _headers(context: Context) -> dict[str, Any]:
+    return {entry[0]: entry[1] for entry in context.invocation_metadata() or ()}
+
+
+def _origin(context: Context) -> Origin:
+    def timeout_s() -> float:
+        return math.inf if (left_s := context.time_remaining()) is None else left_s
+
+    return Origin(_headers(context), context.peer(), timeout_s)

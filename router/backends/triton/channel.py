@@ -1,57 +1,73 @@
-"""Triton's gRPC calls to one server."""
+"""The gRPC connection to one server."""
 
 import re
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
+import grpc
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
 from router.backends.triton.tls import credentials
 from router.config.schema import Model
-from router.core.errors import Code, RequestError
+from router.core.errors import Code
 from router.protocols.triton import ServerError
-from router.rpc.client import Client
+
+MOST_MESSAGE_BYTES = 2**31 - 1
 
 RESTRICTED = re.compile(r"This protocol is restricted, expecting header '(triton-grpc-protocol-[\w.-]+)'", re.ASCII)
 
-Headers = Iterable[tuple[str, str | bytes]]
+Headers = Sequence[tuple[str, str | bytes]]
 
 # Those that are left out describe a body, and gRPC sets its own.
 _NAME = re.compile(r"(?!content-|grpc-|proxy-|user-agent$|inference-header-content-length$)[0-9a-z_.-]+")
 _VALUE = re.compile(r"[ -~]*")
 _SERVICE = "/inference.GRPCInferenceService/"
-_NOT_TRITON = "the server's answer is not in Triton's protocol"
+# No keepalive pings: by default Triton closes a connection that sends them.
+_OPTIONS = {
+    "grpc.max_receive_message_length": MOST_MESSAGE_BYTES,
+    "grpc.max_send_message_length": MOST_MESSAGE_BYTES,
+    "grpc.max_metadata_size": 1 << 20,  # an error's text travels there
+    "grpc.enable_http_proxy": 0,
+    "grpc.enable_retries": 0,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.min_reconnect_backoff_ms": 5000,  # despite its name, the time that connecting may take
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+}
 
 
 class Channel:
     """Every failure is a ServerError."""
 
     def __init__(self, address: str, settings: Model) -> None:
-        tls = credentials(settings.server_tls) if address.startswith("https://") else None
-        self._client = Client(address.removeprefix("https://"), tls)
+        self._target = f"dns:///{address.removeprefix('https://')}"
+        self._credentials = credentials(settings.server_tls) if address.startswith("https://") else None
         self._api_key = settings.api_key
         self._key = {"authorization": f"Bearer {self._api_key}"} if self._api_key else {}
         self._unlocking: dict[str, str] = {}  # the headers that the server's restricted calls have asked for
+        self._open()
 
     async def reopen(self) -> None:
-        """Connections to a host that vanished would otherwise be tried one by one."""
-        self._client.close_idle()
+        """A connection to a host that vanished would otherwise be kept for many minutes."""
+        old = self._channel
+        self._open()
+        await old.close(grace=1)
 
     async def close(self) -> None:
-        self._client.close()
+        await self._channel.close()
 
     async def ask(self, method: str, timeout_s: float, **fields: Any) -> Any:
         """Triton names the header that a restricted call needs, so `api_key` is then sent in it."""
         request = getattr(pb, f"{method}Request")(**fields).SerializeToString()
-        parse, sent = getattr(pb, f"{method}Response").FromString, dict(self._unlocking)
+        call: Any = self._channel.unary_unary(_SERVICE + method)
+        sent = dict(self._unlocking)
         try:
-            replies = [one async for one in self._call(method, request, (self._key | sent).items(), timeout_s, parse)]
-            if len(replies) == 1:
-                return replies[0]
-            refusal = ServerError(Code.INTERNAL, _NOT_TRITON)
-        except ServerError as error:
-            refusal = error
+            reply = await call(request, timeout=timeout_s, metadata=[*(self._key | sent).items()])
+            return getattr(pb, f"{method}Response").FromString(reply)
+        except (grpc.aio.AioRpcError, DecodeError) as error:
+            refusal = _translated(error)
         if not (restricted := RESTRICTED.fullmatch(refusal.message)):
             raise refusal
         if not self._api_key or (header := restricted[1].lower()) in sent:
@@ -60,7 +76,7 @@ class Channel:
         self._unlocking[header] = self._api_key
         return await self.ask(method, timeout_s, **fields)
 
-    def infer(
+    async def infer(
         self, message: bytes, headers: Headers, own: dict[str, str], unary: bool, timeout_s: float | None = None
     ) -> AsyncGenerator[pb.ModelStreamInferResponse, None]:
         """Each request has a call of its own, so it can be cancelled or held back alone, and its end is plain.
@@ -70,24 +86,29 @@ class Channel:
         own = own | self._key
         dropped = (*own, "x-api-key") if self._key else own
         metadata = [*(entry for entry in headers if entry[0] not in dropped and _can_carry(*entry)), *own.items()]
-        if unary:
-            return self._call("ModelInfer", message, metadata, timeout_s, _as_streamed)
-        return self._call("ModelStreamInfer", message, metadata, timeout_s, pb.ModelStreamInferResponse.FromString)
-
-    async def _call(
-        self, method: str, message: bytes, metadata: Headers, timeout_s: float | None, parse: Callable[[bytes], Any]
-    ) -> AsyncGenerator[Any, None]:
-        call = self._client.call(_SERVICE + method, message, metadata, timeout_s)
-        del message  # which may hold an adapter's weights
+        call = (self._unary if unary else self._stream)(message, metadata=metadata, timeout=timeout_s)
+        del message
         try:
-            while (data := await call.read()) is not None:
-                yield parse(data)
-        except RequestError as error:
-            raise ServerError(error.code, error.message) from None
-        except DecodeError:
-            raise ServerError(Code.INTERNAL, _NOT_TRITON) from None
+            if unary:
+                whole = pb.ModelStreamInferResponse()
+                whole.infer_response.MergeFromString(await call)
+                yield whole
+            else:
+                while (data := await call.read()) is not grpc.aio.EOF:
+                    yield pb.ModelStreamInferResponse.FromString(data)
+        except (grpc.aio.AioRpcError, DecodeError) as error:
+            raise _translated(error) from None
         finally:
-            self._client.release(call)
+            call.cancel()
+
+    def _open(self) -> None:
+        if self._credentials:
+            self._channel = grpc.aio.secure_channel(self._target, self._credentials, list(_OPTIONS.items()))
+        else:
+            self._channel = grpc.aio.insecure_channel(self._target, list(_OPTIONS.items()))
+        self._unary: Any = self._channel.unary_unary(_SERVICE + "ModelInfer")
+        # On the wire, this is a stream whose client sends one message and closes its half.
+        self._stream: Any = self._channel.unary_stream(_SERVICE + "ModelStreamInfer")
 
 
 def _can_carry(name: str, value: str | bytes) -> bool:
@@ -95,7 +116,7 @@ def _can_carry(name: str, value: str | bytes) -> bool:
     return bool(_NAME.fullmatch(name) and (readable or isinstance(value, bytes)))
 
 
-def _as_streamed(response: bytes) -> pb.ModelStreamInferResponse:
-    message = pb.ModelStreamInferResponse()
-    message.infer_response.MergeFromString(response)
-    return message
+def _translated(error: grpc.aio.AioRpcError | DecodeError) -> ServerError:
+    if isinstance(error, DecodeError):
+        return ServerError(Code.INTERNAL, "the server's answer is not in Triton's protocol")
+    return ServerError(Code.__members__.get(error.code().name, Code.UNKNOWN), error.details() or error.code().name)

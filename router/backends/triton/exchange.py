@@ -17,7 +17,6 @@ from router.core.passthrough import TritonCall
 from router.core.request import SALT_HEADER
 from router.model.token_ratio import CHARACTERS_PER_TOKEN
 from router.protocols.triton import STATUS_HEADER, ServerError, error_in, is_final
-from router.rpc.client import NOT_CONNECTED
 
 _NOT_CACHED = "not found in cache"
 _CACHE_FULL = "Cache is full"
@@ -130,7 +129,7 @@ class TritonExchange(Exchange):
         from_model = error.response is not None and error.code is Code.INTERNAL
         if error.code in _DOUBTFUL and not from_model and (fault := await health.fault()):
             # Only a request that was there when the connection broke can have been the cause.
-            broke = error.code is fault.code is Code.UNAVAILABLE and NOT_CONNECTED not in error.message
+            broke = error.code is fault.code is Code.UNAVAILABLE and "failed to connect" not in error.message
             raise Lost(error.message, suspect=broke)
         elsewhere = error.code in (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED) or (
             error.code is Code.NOT_FOUND and await health.lacks(call.model, call.version)
