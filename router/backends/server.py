@@ -10,20 +10,12 @@ from typing import Any
 from router.backends.base import Attempt, Backend, Watcher
 from router.backends.watchdog import Phase, Watchdog
 from router.config.schema import Model
-from router.core.errors import Code, RequestError
+from router.core.errors import Code, Lost, RequestError
 from router.core.messages import Hello
 from router.core.request import Generate
 from router.model.language import LanguageModel, no_tokenizer
 
 log = logging.getLogger(__name__)
-
-
-class Lost(Exception):
-    """The server failed, so another may be tried."""
-
-    def __init__(self, reason: str, suspect: bool = True) -> None:
-        super().__init__(reason)
-        self.suspect = suspect
 
 
 class Unable(RequestError):

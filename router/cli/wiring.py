@@ -18,7 +18,6 @@ from router.backends.base import Backend
 from router.backends.local import LocalBackend
 from router.backends.openai.backend import OpenAiBackend
 from router.backends.triton.backend import TritonBackend
-from router.backends.triton.tls import credentials
 from router.config.schema import Adapters, Config
 from router.config.state import store_folder
 from router.control import ToSupervisor
@@ -29,6 +28,7 @@ from router.model.encoder import Encoder
 from router.plan import ModelPlan
 from router.protocols.openai_routes import METHODS
 from router.supervisor.launch import python_env
+from router.transport.grpc_tls import credentials
 from router.transport.http_server import Handler, HttpRequest, Response
 
 _BACKENDS: dict[str, type[Backend]] = {"triton": TritonBackend, "openai": OpenAiBackend}

@@ -1,4 +1,4 @@
-"""The two kinds of error that a user sees."""
+"""The two kinds of error that a user sees, and the one that leads to a retry."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -36,6 +36,14 @@ class RequestError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class Lost(Exception):
+    """The server failed, so another may be tried."""
+
+    def __init__(self, reason: str, suspect: bool = True) -> None:
+        super().__init__(reason)
+        self.suspect = suspect
 
 
 def invalid(message: str) -> RequestError:

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from router.backends.openai.connection import Connection
 from router.backends.openai.counts import Counts
 from router.backends.openai.dialects import Offer
 from router.backends.openai.transcript import Transcript
 from router.core.passthrough import CHAT, COMPLETIONS, OpenAiCall
 from router.protocols.openai_requests import is_extendable, is_repeatable
+from router.transport.http_client import Connection
 from tests.openai_servers.conftest import counts_of, servers
 from tests.support.cutting import gist_of
 from tests.support.openai_server import BASE, SPECIAL, MockServer, answer, encode, readable

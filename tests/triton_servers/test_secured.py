@@ -3,10 +3,10 @@
 import pytest
 import trustme
 
-from router.backends.triton.tls import credentials
 from router.config.load import parse_config
 from router.config.schema import ServerTls
 from router.core.errors import SetupError
+from router.transport.grpc_tls import credentials
 from tests.support.router import serving, wait_for
 from tests.support.tritonserver import existing, triton_servers
 

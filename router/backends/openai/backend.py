@@ -5,7 +5,6 @@ from typing import cast
 
 from router.adapters.catalogue import Catalogue
 from router.backends.base import Attempt, Progress, Watcher
-from router.backends.openai.connection import Connection
 from router.backends.openai.counts import Counts
 from router.backends.openai.exchange import OpenAiExchange, Server
 from router.backends.openai.generate import Completion, GenerateExchange
@@ -13,12 +12,14 @@ from router.backends.openai.health import Health
 from router.backends.openai.language import read_language_model
 from router.backends.openai.loader import Loader
 from router.backends.openai.transcript import Transcript
-from router.backends.server import Lost, ServerBackend
+from router.backends.server import ServerBackend
 from router.core.adapter import Adapter
+from router.core.errors import Lost
 from router.core.passthrough import OpenAiCall
 from router.core.request import Generate, Request
 from router.model.language import LanguageModel
 from router.plan import ModelPlan
+from router.transport.http_client import Connection
 
 
 class OpenAiBackend(ServerBackend):

@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from router.backends.openai.connection import Connection
 from router.backends.openai.dialects import Offer
 from router.backends.openai.transcript import Transcript
-from router.backends.server import Lost
+from router.core.errors import Lost
 from router.core.passthrough import CHAT, COMPLETIONS
 from router.model.token_ratio import TokenRatio
+from router.transport.http_client import Connection
 
 _GIVE_IDS = ("vllm", "trtllm-router")
 _GIVE_USAGE = (*_GIVE_IDS, "sglang", "trtllm-serve")  # llama.cpp gives `timings` unasked

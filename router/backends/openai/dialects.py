@@ -7,18 +7,18 @@ from typing import Any
 
 import msgspec
 
-from router.backends.openai.connection import Connection
 from router.backends.openai.limits import LlamaProps, read_page
 from router.backends.openai.loader import PREFIX, loaded_name
-from router.backends.server import Lost, Unable
+from router.backends.server import Unable
 from router.core.adapter import Adapter
-from router.core.errors import Code, invalid, quote
+from router.core.errors import Code, Lost, invalid, quote
 from router.core.json import convert
 from router.core.messages import ServerLimits
 from router.core.passthrough import CHAT, COMPLETIONS, OpenAiCall
 from router.core.request import Caller
 from router.protocols import openai_routes as routes
 from router.protocols.openai_listing import KINDS, ROUTER, Listing, LlamaAdapter, LlamaScale
+from router.transport.http_client import Connection
 
 _BY_MODEL_NAME = ("vllm", ROUTER)
 

@@ -9,8 +9,7 @@ import msgspec
 from router.backends.base import Attempt
 from router.backends.openai.resume import Continuation
 from router.backends.openai.transcript import Transcript
-from router.backends.server import Lost
-from router.core.errors import Code, RequestError
+from router.core.errors import Code, Lost, RequestError
 from router.core.passthrough import RESPONSES
 from router.protocols.openai_events import TEXT_KEYS, Choice, Event, decode_event, texts_in
 

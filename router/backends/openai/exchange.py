@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from router.backends.base import Attempt
-from router.backends.openai.connection import Connection, Unreachable
 from router.backends.openai.counts import IDS_REFUSED, Counts
 from router.backends.openai.dialects import translate
 from router.backends.openai.events import Relay, ServerError
@@ -14,16 +13,17 @@ from router.backends.openai.loader import Loader
 from router.backends.openai.other_streams import OtherRelay
 from router.backends.openai.resume import CannotContinue, Continuation
 from router.backends.openai.transcript import Transcript
-from router.backends.openai.wire import Wire
-from router.backends.server import Exchange, Lost
+from router.backends.server import Exchange
 from router.backends.watchdog import Phase
-from router.core.errors import Code, RequestError
+from router.core.errors import Code, Lost, RequestError
 from router.core.json import to_json
 from router.core.passthrough import Head, end_to_end
 from router.protocols.multipart import write_form
 from router.protocols.openai_events import usage_of
 from router.protocols.openai_routes import OPENAI_STREAMS
 from router.protocols.statuses import REFUSALS
+from router.transport.http_client import Connection, Unreachable
+from router.transport.http_wire import Wire
 
 _HEALTH_S = 2.0
 

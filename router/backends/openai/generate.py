@@ -5,8 +5,8 @@ from typing import NoReturn, cast
 from router.backends.base import Attempt
 from router.backends.openai.exchange import OpenAiExchange, Server
 from router.backends.openai.transcript import Transcript
-from router.backends.server import Lost, ServerBackend
-from router.core.errors import Code, RequestError, invalid
+from router.backends.server import ServerBackend
+from router.core.errors import Code, Lost, RequestError, invalid
 from router.core.messages import Delta, Finish, Logprob
 from router.core.passthrough import COMPLETIONS, NO_READER, OpenAiCall
 from router.core.request import Generate

@@ -4,15 +4,16 @@ import asyncio
 from contextlib import suppress
 
 from router.backends.base import Attempt, Watcher
-from router.backends.openai.connection import Connection
 from router.backends.openai.dialects import Offer, read_offer
 from router.backends.openai.limits import read_limits
 from router.backends.openai.loader import Loader
-from router.backends.server import Exchange, Lost, ServerHealth
+from router.backends.server import Exchange, ServerHealth
 from router.backends.watchdog import CHECK_S, Phase
 from router.config.schema import Model
+from router.core.errors import Lost
 from router.core.passthrough import COMPLETIONS
 from router.protocols.openai_routes import EMBEDDINGS
+from router.transport.http_client import Connection
 
 _PROBE_S = 1.0
 _PROBES_PER_LISTING = 3

@@ -5,15 +5,14 @@ from typing import Any
 
 import msgspec
 
-from router.backends.openai.connection import Connection
 from router.backends.openai.dialects import Offer
-from router.backends.server import Lost
 from router.config.schema import Model
-from router.core.errors import Code, RequestError
+from router.core.errors import Code, Lost, RequestError
 from router.core.messages import Limits
 from router.core.passthrough import COMPLETIONS
 from router.model.language import PROBE_TEXT, LanguageModel, check_tokenizer, no_tokenizer, open_tokenizer
 from router.protocols.completions import KINDS, LLAMA_CPP, TRTLLM_SERVE, refused, tokenize_call
+from router.transport.http_client import Connection
 
 _UNTOLD_SEQ_LEN = 1 << 17
 

@@ -6,8 +6,8 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from router.backends.openai.connection import Connection
 from router.core.messages import ServerLimits
+from router.transport.http_client import Connection
 
 T = TypeVar("T")
 _Count = Annotated[int, Meta(ge=0)] | None

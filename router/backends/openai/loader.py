@@ -6,12 +6,12 @@ import os
 from collections import defaultdict
 
 from router.adapters.served_model import check_fit, find_linears
-from router.backends.openai.connection import Connection
-from router.backends.server import Lost, Unable
+from router.backends.server import Unable
 from router.core.adapter import Adapter
-from router.core.errors import Code, RequestError, quote
+from router.core.errors import Code, Lost, RequestError, quote
 from router.core.messages import Weights
 from router.sizing.linears import Linears
+from router.transport.http_client import Connection
 
 PREFIX = "trtllm-router-"
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from router.backends.openai.events import Relay
-from router.backends.server import Lost
+from router.core.errors import Lost
 from router.protocols.openai_events import Usage
 from router.protocols.openai_fields import OUTPUT_COUNTS, PROMPT_COUNTS
 from router.protocols.openai_routes import MARKED_STREAMS

@@ -6,13 +6,12 @@ from typing import Any, cast
 
 import msgspec
 
-from router.backends.openai.connection import Connection
 from router.backends.openai.transcript import LANDMARK_CHARACTERS, Transcript
-from router.backends.server import Lost
-from router.core.errors import Code, RequestError
+from router.core.errors import Code, Lost, RequestError
 from router.core.passthrough import CHAT
 from router.model.detokenizer import StopStrings
 from router.protocols.openai_events import texts_in
+from router.transport.http_client import Connection
 
 Json = dict[str, Any]
 

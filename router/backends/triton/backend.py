@@ -6,17 +6,18 @@ from tritonclient.grpc import service_pb2 as pb
 
 from router.adapters.catalogue import Catalogue
 from router.backends.base import Attempt, Progress, Watcher
-from router.backends.server import Lost, ServerBackend
-from router.backends.triton.channel import Channel
+from router.backends.server import ServerBackend
 from router.backends.triton.exchange import TritonExchange
 from router.backends.triton.generate import GenerateExchange
 from router.backends.triton.health import Health
 from router.backends.triton.lora import LoraCache
 from router.backends.triton.models import read_language_model
 from router.backends.triton.resume import IdsSent
+from router.core.errors import Lost
 from router.core.request import Generate, Request
 from router.model.language import LanguageModel
 from router.plan import ModelPlan
+from router.transport.grpc_channel import Channel
 
 
 class TritonBackend(ServerBackend):

@@ -6,17 +6,17 @@ from typing import cast
 from tritonclient.grpc import service_pb2 as pb
 
 from router.backends.base import Attempt
-from router.backends.server import Exchange, Lost
-from router.backends.triton.channel import Channel
+from router.backends.server import Exchange
 from router.backends.triton.health import DEAD_STUB, Health
 from router.backends.triton.lora import LoraCache
 from router.backends.watchdog import Phase
 from router.core.adapter import Adapter
-from router.core.errors import Code, invalid
+from router.core.errors import Code, Lost, invalid
 from router.core.passthrough import TritonCall
 from router.core.request import SALT_HEADER
 from router.model.token_ratio import CHARACTERS_PER_TOKEN
 from router.protocols.triton import STATUS_HEADER, ServerError, error_in, is_final
+from router.transport.grpc_channel import Channel
 
 _NOT_CACHED = "not found in cache"
 _CACHE_FULL = "Cache is full"

@@ -13,14 +13,14 @@ from functools import partial
 from tritonclient.grpc import service_pb2 as pb
 
 from router.backends.base import Attempt, Watcher
-from router.backends.server import Exchange, Lost, ServerHealth
-from router.backends.triton.channel import RESTRICTED, Channel
+from router.backends.server import Exchange, ServerHealth
 from router.backends.triton.models import infer_all, read_limits
 from router.backends.watchdog import CHECK_S, Phase
 from router.config.schema import TRITON_NAMES, Model
-from router.core.errors import Code
+from router.core.errors import Code, Lost
 from router.protocols.triton import ServerError
 from router.protocols.triton_signature import Signature
+from router.transport.grpc_channel import RESTRICTED, Channel
 
 _INDEX_S = 2.0
 # The whole text, since other errors quote what a client sent.

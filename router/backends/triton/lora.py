@@ -12,10 +12,10 @@ from google.protobuf.wrappers_pb2 import UInt64Value
 from tritonclient.grpc import service_pb2 as pb
 
 from router.adapters.catalogue import Catalogue
-from router.backends.triton.channel import MOST_MESSAGE_BYTES
 from router.core.adapter import Adapter
 from router.core.errors import invalid
 from router.protocols.tensors import DTYPES, Array, add_input
+from router.transport.grpc_channel import MOST_MESSAGE_BYTES
 
 _REMEMBERED = 4096
 _KEEP_S = 10.0

@@ -12,7 +12,6 @@ from typing import Any, cast
 
 from tritonclient.grpc import service_pb2 as pb
 
-from router.backends.triton.channel import Channel
 from router.config.schema import Model
 from router.core.errors import Code, RequestError
 from router.core.messages import Limits, ServerLimits
@@ -24,6 +23,7 @@ from router.protocols import triton_schemas
 from router.protocols.tensors import read_outputs
 from router.protocols.triton import ServerError, error_in
 from router.protocols.triton_signature import Signature
+from router.transport.grpc_channel import Channel
 
 _CONFIG_TIMEOUT_S = 2.0
 _GUESSED_CONTEXT = 1 << 17  # TensorRT-LLM shortens an answer that would not fit, so too much does no harm

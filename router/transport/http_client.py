@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import msgspec
 from yarl import URL
 
-from router.backends.openai.wire import Wire
-from router.backends.server import Lost
+from router.core.errors import Lost
+from router.transport.http_wire import Wire
 
 _CONNECT_S = 5.0
 _IDLE_S = 4.0  # uvicorn and llama.cpp close an idle connection after 5 s

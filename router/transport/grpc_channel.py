@@ -8,10 +8,10 @@ import grpc
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
-from router.backends.triton.tls import credentials
 from router.config.schema import Model
 from router.core.errors import Code
 from router.protocols.triton import ServerError
+from router.transport.grpc_tls import credentials
 
 MOST_MESSAGE_BYTES = 2**31 - 1
 

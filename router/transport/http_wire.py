@@ -9,7 +9,7 @@ from typing import Any
 
 import httptools
 
-from router.backends.server import Lost
+from router.core.errors import Lost
 from router.core.passthrough import Headers
 
 Feed = Callable[[bytes], bool]  # takes some of a body, and returns whether to stop reading

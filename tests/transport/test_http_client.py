@@ -8,8 +8,8 @@ import pytest
 import trustme
 import uvloop
 
-from router.backends.openai.connection import Connection, Unreachable
-from router.backends.server import Lost
+from router.core.errors import Lost
+from router.transport.http_client import Connection, Unreachable
 
 SIZED = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nh\r\n1\r\ni\r\n0\r\n\r\n"
