@@ -23,7 +23,8 @@ class _Proxy(BaseHTTPRequestHandler):
             if "event-stream" in kind and self.server.cut_after is not None:
                 lines, self.server.cut_after = 2 * self.server.cut_after, None
             for number, line in enumerate(response):
-                if number == lines:
+                # A busy server puts several tokens in one event, so its last one may come before the count is reached.
+                if lines is not None and (number == lines or b'"finish_reason":"' in line):
                     break
                 self.wfile.write(line)
 
