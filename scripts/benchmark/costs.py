@@ -13,7 +13,7 @@ from scripts.benchmark.tools import (
     STREAMED,
     TOKENS_50_A_SECOND,
     Client,
-    bare_aiohttp,
+    bare_grpcio,
     cpu_s,
     nginx,
     percentile,
@@ -50,10 +50,15 @@ async def _for_each_request_us(client, groups):
 
 
 async def _beside_nginx(title, measure, api, router, proxy):
+    port = router.listen["grpc_port" if api.startswith("grpc") else "http_port"]
+    await _in_turns(title, measure, api, port, router.status()["router_pid"], proxy)
+
+
+async def _in_turns(title, measure, api, port, pid, proxy):
     """The medians of three turns each, since a shared machine's speed drifts."""
     ours, theirs = [], []
     for _ in range(3):
-        ours += await measure(Client.of(router, api), [[router.status()["router_pid"]]])
+        ours += await measure(Client(api, port), [[pid]])
         theirs += await measure(Client(api, proxy.port), [[proxy.pid]])
     show(title, median(ours), "µs", median(theirs))
 
@@ -91,9 +96,9 @@ async def relay(model):
                     await _beside_nginx(f"CPU for each {unit}, {api}", measure, api, front, proxy)
                 for way in ("grpc-unary", "grpc-open") if api == "grpc" else ():
                     await _beside_nginx(f"CPU for each request, {way}", _for_each_request_us, way, front, proxy)
-    with bare_aiohttp() as server:
-        [floor] = await _for_each_request_us(Client("completions", server.port), [[server.pid]])
-    show("CPU for each request to aiohttp alone, which relays nothing", floor, "µs")
+        with bare_grpcio(server.grpc) as bare, nginx([server.grpc], "grpc") as proxy:
+            title = "CPU for each request, grpcio alone"
+            await _in_turns(title, _for_each_request_us, "grpc", bare.port, bare.pid, proxy)
 
 
 async def first_token(model):

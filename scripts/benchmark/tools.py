@@ -74,17 +74,23 @@ def nginx(addresses, protocol="http"):
 
 
 @contextmanager
-def bare_aiohttp():
-    """The least that any server on our HTTP library can cost."""
+def bare_grpcio(address):
+    """The least that any relay on our gRPC library can cost: it copies one request and its responses, unread."""
     port = free_port()
     program = f"""
-import uvloop
-from aiohttp import web
-async def answer(request):
-    return web.Response(body=await request.read())
-app = web.Application()
-app.router.add_post("/v1/completions", answer)
-web.run_app(app, host="127.0.0.1", port={port}, loop=uvloop.new_event_loop(), access_log=None, print=None)
+import grpc, uvloop
+SERVICE, METHOD = "inference.GRPCInferenceService", "ModelStreamInfer"
+async def main():
+    upstream = grpc.aio.insecure_channel("{address}").unary_stream(f"/{{SERVICE}}/{{METHOD}}")
+    async def relay(_, context):
+        async for message in upstream(await context.read()):
+            await context.write(message)
+    methods = {{METHOD: grpc.stream_stream_rpc_method_handler(relay)}}
+    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(SERVICE, methods)])
+    server.add_insecure_port("127.0.0.1:{port}")
+    await server.start()
+    await server.wait_for_termination()
+uvloop.run(main())
 """
     yield from _listening([sys.executable, "-c", program], port)
 
