@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 
 from router.config.schema import Log
 
@@ -21,7 +21,7 @@ class _Text(logging.Formatter):
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         fields = {name: getattr(record, name) for name in _FIELDS if getattr(record, name, None) is not None}
         return json.dumps(
             {"time": time, "level": record.levelname.lower(), "message": super().format(record), **fields}

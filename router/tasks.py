@@ -12,7 +12,7 @@ class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._reap)
@@ -22,7 +22,7 @@ class Tasks:
         for task in self._running:
             task.cancel()
 
-    def _reap(self, task: "asyncio.Task[None]") -> None:
+    def _reap(self, task: asyncio.Task[None]) -> None:
         self._running.remove(task)
         if not task.cancelled() and task.exception():
             log.error("a background task failed", exc_info=task.exception())

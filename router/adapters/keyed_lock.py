@@ -2,11 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from router.adapters.store import Key
-
-T = TypeVar("T")
 
 
 class KeyedLock:
@@ -17,7 +15,7 @@ class KeyedLock:
     def __contains__(self, key: object) -> bool:
         return key in self._last
 
-    def start(self, key: Key, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
+    def start[T](self, key: Key, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
         """The work has a task of its own, so it can outlive a caller who gives up."""
         before = self._last.get(key)
 

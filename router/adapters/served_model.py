@@ -17,7 +17,7 @@ def find_linears(source: str) -> Linears:
     try:
         folder = Path(source if os.path.isdir(source) else snapshot_download(source, local_files_only=True))
         return checkpoint_linears(folder, read_shape(folder))
-    except (OSError, ValueError, SetupError):
+    except OSError, ValueError, SetupError:
         return {}
 
 

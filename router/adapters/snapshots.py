@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from router.adapters import peft_format, triton_format
 from router.adapters.base import Base
@@ -18,7 +18,6 @@ from router.core.errors import Code, RequestError, SetupError, invalid
 from router.core.messages import Weights
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 Fill = Callable[[Path], None]  # puts an adapter's files into an empty folder
 
 
@@ -51,7 +50,7 @@ class Snapshots:
     def __contains__(self, key: str) -> bool:
         return key in self._sizes
 
-    async def run(self, work: Callable[[], T], *, in_order: bool = False) -> T:
+    async def run[T](self, work: Callable[[], T], *, in_order: bool = False) -> T:
         """Does disk work off the event loop."""
         try:
             return await asyncio.wrap_future((self._mover if in_order else self._readers).submit(work))
@@ -69,7 +68,7 @@ class Snapshots:
         if not self._closed:
             self._mover.submit(work).add_done_callback(_report)
 
-    async def stage(self, fill: Callable[[Path], T]) -> tuple[Path, T]:
+    async def stage[T](self, fill: Callable[[Path], T]) -> tuple[Path, T]:
         if not self.base.enabled:
             raise invalid("adapters are off for this model; give it an `adapters` section (--adapter-dir)")
 
@@ -151,6 +150,6 @@ class Snapshots:
         self.later(lambda: self._store.delete(self._store.snapshot(key)))
 
 
-def _report(done: "Future[object]") -> None:
+def _report(done: Future[object]) -> None:
     if error := done.exception():
         log.warning("could not tidy the adapter store: %s", error)

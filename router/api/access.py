@@ -45,7 +45,7 @@ class Allowance:
 
 
 class Client:
-    def __init__(self, gate: "Gate", allowance: Allowance | None, headers: Mapping[str, str]) -> None:
+    def __init__(self, gate: Gate, allowance: Allowance | None, headers: Mapping[str, str]) -> None:
         self.service = gate.service
         self.refused = gate.refused  # for code that answers a refusal itself, and does not raise it
         self.headers = headers  # by lower-case name

@@ -55,7 +55,7 @@ class Generator:
         self._entries_left = _MOST_ENTRIES
         self._held: list[Adapter] = []
 
-    async def __aenter__(self) -> "Generator":
+    async def __aenter__(self) -> Generator:
         self.language = await self._pool.language_model(self._target.model)
         self.limits, self.end_ids = self.language.limits, self.language.end_ids
         return self

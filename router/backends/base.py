@@ -28,7 +28,7 @@ class Progress(Protocol):
 class TokensMade:
     """The progress of an answer whose token ids the router sees."""
 
-    ids: "array[int]"
+    ids: array[int]
     most: int  # the longest answer that can be resumed; -1 if none can
 
     def can_resume(self) -> bool:

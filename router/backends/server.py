@@ -25,7 +25,7 @@ class Unable(RequestError):
 class Exchange(ABC):
     """One attempt on one server."""
 
-    def __init__(self, attempt: Attempt, running: "dict[Attempt, Exchange]") -> None:
+    def __init__(self, attempt: Attempt, running: dict[Attempt, Exchange]) -> None:
         self.attempt = attempt
         self.phase = Phase.UNSEEN
         self.model = ""  # the server's, where it has several that can fail apart

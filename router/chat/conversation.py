@@ -18,7 +18,7 @@ _LARGEST_INLINE_BYTES = 4096
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 # By identity, so that a model which is loaded again from the same folder has its files read again.
-_templates: dict[int, tuple[TokenizerSource, "asyncio.Future[ChatTemplates]"]] = {}
+_templates: dict[int, tuple[TokenizerSource, asyncio.Future[ChatTemplates]]] = {}
 # Rendering holds the interpreter's lock, so more threads would only take more turns from the event loop.
 _thread = ThreadPoolExecutor(1, "chat")
 

@@ -79,7 +79,7 @@ class CallFinder:
             calls = [
                 _call(index, name, msgspec.json.encode(given).decode()) for index, (name, given) in enumerate(found)
             ]
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return content + rest, []
         self.called = bool(calls)
         return content + after, calls if self._parallel else calls[:1]

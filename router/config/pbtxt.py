@@ -2,15 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from router.core.errors import SetupError, quote
-
-T = TypeVar("T")
 
 _BLANK = r"\$\{[^}\s]*\}"
 # Strings and comments stay. A blank that is a field's value goes with the field; one in a list, with its comma.
@@ -45,7 +43,7 @@ class TritonModel:
         versions = [folder for folder in path.parent.iterdir() if folder.name.isdecimal()]
         self.newest = max(versions, key=lambda folder: int(folder.name), default=path.parent / "1")
 
-    def take(self, key: str, kind: type[T]) -> T | None:
+    def take[T](self, key: str, kind: type[T]) -> T | None:
         """A parameter's value, which from now on counts as carried over."""
         self.used.add(key)
         if (text := self.parameters.get(key)) is None:

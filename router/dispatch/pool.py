@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from random import random
-from typing import TypeVar
 
 from router.adapters.catalogue import Catalogue
 from router.backends.base import Backend
@@ -32,8 +31,6 @@ from router.tasks import Tasks
 _MOST_RETRIES, _RETRIES_EARNED = 10_000.0, 0.5
 _MOST_RECENT_ADAPTERS = 16_384
 _MOST_LIGHT = 32  # on one server. More take the queue, so that a flood of them cannot crowd out its health probes
-
-T = TypeVar("T")
 
 
 class Pool:
@@ -122,7 +119,7 @@ class Pool:
             model, language if language.tokenizer else replace(language, encode=encode)
         )
 
-    async def _ask_any(self, backends: list[Backend], ask: Callable[[Backend], Awaitable[T]]) -> T:
+    async def _ask_any[T](self, backends: list[Backend], ask: Callable[[Backend], Awaitable[T]]) -> T:
         refusal = None
         for backend in backends:
             try:

@@ -4,11 +4,9 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
 
 _MOST_WAITING = 20_000
 _BATCH = 200
@@ -16,7 +14,7 @@ _PAUSE_S = 0.2
 _CLOSE_S = 3.0
 
 
-class Spool(Generic[Item]):
+class Spool[Item]:
     def __init__(self, name: str, write: Callable[[list[Item]], None]) -> None:
         self._name = name
         self._write = write

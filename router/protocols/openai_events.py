@@ -52,7 +52,7 @@ class _Timings(Struct, gc=False):
 class _Whole(Struct, gc=False):
     usage: _Usage | None = None
     timings: _Timings | None = None  # llama.cpp's
-    response: "_Whole | None" = None
+    response: _Whole | None = None
 
     def counts(self) -> Usage | None:
         if usage := self.usage:

@@ -4,10 +4,10 @@ import csv
 import math
 import re
 from collections.abc import Iterator
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 
@@ -18,7 +18,6 @@ from router.simulation.traffic import Arrival, Trace
 
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=100_000_000)]
 _Lines = list[tuple[int, str]]
-_Row = TypeVar("_Row")
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _MOONCAKE_PARTS = 512 // BLOCK_TOKENS  # of one of its blocks
@@ -96,10 +95,8 @@ def _whole_number(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    # Python 3.10 reads neither Z nor Azure's seven decimals.
-    text = re.sub(r"\.(\d+)", lambda match: "." + match[1][:6].ljust(6, "0"), text.replace("Z", "+00:00"))
     time = datetime.fromisoformat(text)
-    return time.replace(tzinfo=time.tzinfo or timezone.utc).timestamp()
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
 def _mooncake(lines: _Lines) -> Iterator[Arrival]:
@@ -126,7 +123,7 @@ def _log(lines: _Lines, model: str | None) -> Iterator[Arrival]:
         )
 
 
-def _decoded(lines: _Lines, kind: type[_Row]) -> Iterator[_Row]:
+def _decoded[Row](lines: _Lines, kind: type[Row]) -> Iterator[Row]:
     decoder = msgspec.json.Decoder(kind, strict=False)
     for number, line in lines:
         try:

@@ -86,7 +86,7 @@ class Supervisor:
             raise SetupError(f"no worker could start. {processes[0].worker} failed, {processes[0].error}")
         on_started()
 
-    async def _stop(self, router: "asyncio.Task[None]") -> None:
+    async def _stop(self, router: asyncio.Task[None]) -> None:
         self._stopping.set()
         if self._router and self._router.pid:
             with suppress(ProcessLookupError):

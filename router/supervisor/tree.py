@@ -26,7 +26,7 @@ class Tree:
         self._output = asyncio.create_task(read_lines(keeper.stderr, on_line))
 
     @classmethod
-    async def start(cls, command: Command, run_folder: Path, on_line: Callable[[str], None]) -> "Tree":
+    async def start(cls, command: Command, run_folder: Path, on_line: Callable[[str], None]) -> Tree:
         # A session of its own keeps Ctrl-C, and signals to the supervisor's group, from ending it out of turn.
         keeper = await asyncio.create_subprocess_exec(
             *(sys.executable, str(_KEEPER), str(run_folder), *command.argv),

@@ -78,7 +78,7 @@ class Channel:
 
     async def infer(
         self, message: bytes, headers: Headers, own: dict[str, str], unary: bool, timeout_s: float | None = None
-    ) -> AsyncGenerator[pb.ModelStreamInferResponse, None]:
+    ) -> AsyncGenerator[pb.ModelStreamInferResponse]:
         """Each request has a call of its own, so it can be cancelled or held back alone, and its end is plain.
 
         `headers` are the client's, and give way to the router's `own`.

@@ -36,7 +36,7 @@ class Response(NamedTuple):
 class HttpRequest:
     """A handler gets it as soon as its headers have come."""
 
-    def __init__(self, connection: "_Connection", method: str, target: str, headers: dict[str, str]) -> None:
+    def __init__(self, connection: _Connection, method: str, target: str, headers: dict[str, str]) -> None:
         self.method = method
         path, _, self.query = target.partition("?")  # the query stays as it was sent
         self.path = unquote(path if path[:1] == "/" else "/" + "/".join(path.split("/")[3:]))  # a proxy sends a URL
@@ -138,7 +138,7 @@ class _Connection(asyncio.Protocol):
         self._used = True  # since the last check for idleness
         self._timer = self._loop.call_later(_IDLE_S, self._close_if_idle)
 
-    def change(self) -> "asyncio.Future[None]":
+    def change(self) -> asyncio.Future[None]:
         self._changed = self._loop.create_future()
         return self._changed
 

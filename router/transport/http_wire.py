@@ -94,7 +94,7 @@ class Wire(asyncio.Protocol):
             return self.close()
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except httptools.HttpParserError, httptools.HttpParserUpgrade:
             self.closed = True
             self._transport.abort()
         if (feed := self._feed) and (chunks := self._chunks):
@@ -136,7 +136,7 @@ class Wire(asyncio.Protocol):
         self._chunks.clear()
         return data
 
-    def _change(self) -> "asyncio.Future[None]":
+    def _change(self) -> asyncio.Future[None]:
         self._changed = asyncio.get_running_loop().create_future()
         return self._changed
 

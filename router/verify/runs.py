@@ -7,7 +7,6 @@ import time
 from array import array
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from router.core.adapter import Adapter
 from router.core.errors import Code, RequestError
@@ -16,8 +15,6 @@ from router.core.request import Caller, Generate, Request
 from router.dispatch.pool import Pool
 from router.dispatch.worker import Worker
 from router.model.encoder import Encoder
-
-T = TypeVar("T")
 
 _SHORT = ("The three largest cities in Europe are", "def fibonacci(n):\n    ")
 _GOODS = ("timber", "salt", "wool", "copper", "grain", "tea", "glass", "rope")
@@ -42,7 +39,7 @@ async def make_prompts(encoder: Encoder, long_tokens: int) -> list[tuple[int, ..
     return [tuple((await encoder.encode(text, True))[:long_tokens]) for text in (*_SHORT, ledger)]
 
 
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+async def together[T](work: Iterable[Awaitable[T]]) -> list[T]:
     """Like gather, but a failure cancels the rest."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:

@@ -185,7 +185,7 @@ def test_tls(tiny_model, tmp_path, mutual):
 def succeeds(call):
     try:
         return bool(call())
-    except (OSError, InferenceServerException):
+    except OSError, InferenceServerException:
         return False
 
 

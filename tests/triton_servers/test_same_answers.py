@@ -145,7 +145,7 @@ def test_http_config_has_all_of_the_servers(servers, router, model):
         if isinstance(small, dict):
             return all(key in large and within(value, large[key]) for key, value in small.items())
         if isinstance(small, list):
-            return len(small) == len(large) and all(map(within, small, large))
+            return len(small) == len(large) and all(map(within, small, large, strict=False))
         return small == large
 
     through, direct = (http(f"{url}/v2/models/{model}/config").json for url in (router.url, servers[0].url))

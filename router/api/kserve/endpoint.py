@@ -62,7 +62,7 @@ class Endpoint:
         entries = [entry for model in self._models(client) for entry in await model.index()]
         return pb.RepositoryIndexResponse(models=[one for one in entries if one.state == "READY" or not only_ready])
 
-    def call(self, request: pb.ModelInferRequest, reply: Reply, origin: "Origin") -> "Call":
+    def call(self, request: pb.ModelInferRequest, reply: Reply, origin: Origin) -> Call:
         """Every outcome goes to the reply. The caller closes the Call when the reply ends or the client leaves."""
         call = Call(origin)
         try:
@@ -87,14 +87,14 @@ class Endpoint:
             reply.end(error)
         return call
 
-    async def _start(self, call: "Call", model: KServeModel, inference: Inference) -> None:
+    async def _start(self, call: Call, model: KServeModel, inference: Inference) -> None:
         try:
             call.running = await model.start(inference)
         except Exception as error:
             self.gate.refused(refusal := _for_client(error))
             inference.reply.end(refusal)
 
-    async def _stop(self, call: "Call", model: KServeModel, inference: Inference, victim: "Call | None") -> None:
+    async def _stop(self, call: Call, model: KServeModel, inference: Inference, victim: Call | None) -> None:
         try:
             if victim and victim.task:
                 await asyncio.wait([victim.task])
@@ -102,7 +102,7 @@ class Endpoint:
         except Exception as error:
             inference.reply.end(_for_client(error))
 
-    def _register(self, key: tuple[str, str], call: "Call") -> None:
+    def _register(self, key: tuple[str, str], call: Call) -> None:
         def forget() -> None:
             del self._by_id[key][call]
             if not self._by_id[key]:
@@ -111,7 +111,7 @@ class Endpoint:
         self._by_id.setdefault(key, {})[call] = None
         call.on_close = forget
 
-    def _find(self, client: Client, request_id: str, origin: "Origin") -> "Call | None":
+    def _find(self, client: Client, request_id: str, origin: Origin) -> Call | None:
         """As on Triton, a stop may come on any connection. But clients often count from 1, so its own comes first."""
         calls = reversed(self._by_id.get((client.tenant, request_id), {}))
         return max(calls, key=lambda call: (call.origin is origin, call.origin.peer == origin.peer), default=None)

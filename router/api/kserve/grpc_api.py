@@ -124,7 +124,7 @@ class _Stream:
         self._reading = False
         self._close_if_done()
 
-    def end(self, reply: "_StreamReply", error: RequestError | None) -> None:
+    def end(self, reply: _StreamReply, error: RequestError | None) -> None:
         response = error.response if isinstance(error, ServerError) else None  # as a server's own stream had it
         if error and self._errors_end_it and response is None:
             self.outbox.close(error)
@@ -156,7 +156,7 @@ class _Stream:
             self._starting_bytes += self._starting[call.task]
             call.task.add_done_callback(self._started)
 
-    def _started(self, task: "asyncio.Task[None]") -> None:
+    def _started(self, task: asyncio.Task[None]) -> None:
         self._starting_bytes -= self._starting.pop(task)
 
     async def _room_to_start(self) -> None:

@@ -14,7 +14,7 @@ class Line:
         self._bytes = 0
         self._moved = asyncio.Event()
 
-    def join(self) -> "Place":
+    def join(self) -> Place:
         self._places.append(place := Place(self))
         return place
 

@@ -80,7 +80,7 @@ class Outputs:
     def end(self, error: RequestError | None) -> None:
         self._reply.end(error)
 
-    def _beams(self, sequence: Sequence, delta: Delta) -> "list[_Beam]":
+    def _beams(self, sequence: Sequence, delta: Delta) -> list[_Beam]:
         beams = []
         for beam in [delta, *(delta.beams or ())][: sequence.beams]:
             logprobs = [entry.logprob for entry in beam.logprobs or ()]
@@ -92,7 +92,7 @@ class Outputs:
             sequence.start = beams[0].content
         return beams
 
-    def _response(self, rows: "list[list[_Beam]]", wanted: frozenset[str]) -> pb.ModelInferResponse:
+    def _response(self, rows: list[list[_Beam]], wanted: frozenset[str]) -> pb.ModelInferResponse:
         response, width = pb.ModelInferResponse(**self._head), max(map(len, rows))
         beams = [row[at] if at < len(row) else _Beam(row[0].content[:0], []) for row in rows for at in range(width)]
         shape = [len(rows), width]

@@ -34,7 +34,7 @@ class Sequences:
         self.table: OrderedDict[Key, _Sequence] = OrderedDict()
         self.waiting = self.waiting_bytes = 0
 
-    def step(self, tenant: str, model: str, request: pb.ModelInferRequest) -> "Step | None":
+    def step(self, tenant: str, model: str, request: pb.ModelInferRequest) -> Step | None:
         if "sequence_id" not in request.parameters:
             return None
         given = request.parameters["sequence_id"]

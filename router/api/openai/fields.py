@@ -1,6 +1,6 @@
 """The fields of a request that becomes a Generate. Each takes effect, is harmless, or is refused by name."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -124,10 +124,7 @@ class ChatFields(Fields, kw_only=True):
         return Chat(**given, guided=bool(self.response_format and self.response_format.type != "text"))
 
 
-F = TypeVar("F", bound=Fields)
-
-
-def read_fields(body: dict[str, Any], kind: type[F]) -> F:
+def read_fields[F: Fields](body: dict[str, Any], kind: type[F]) -> F:
     """Null means unset."""
     given = {}
     for name, value in body.items():

@@ -175,7 +175,7 @@ class OpenAiExchange(Exchange):
             status, _ = await asyncio.wait_for(self._server.connection.fetch("/health"), _HEALTH_S)
         except Lost:
             status = 503
-        except asyncio.TimeoutError:
+        except TimeoutError:
             status = 200
         if status < 500 and (transcript.failed_once or not self.attempt.move_on()):
             return

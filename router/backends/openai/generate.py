@@ -88,7 +88,8 @@ class GenerateExchange(OpenAiExchange):
         if choice.text and self._body.sampling.logprobs is not None and not choice.logprobs:
             self._refuse("logprobs", "the server gives none in a stream")
         new = choice.token_ids or [] if self._body.needs_ids else count
-        logprobs = list(map(Logprob, given.tokens, given.token_logprobs)) if (given := choice.logprobs) else None
+        given = choice.logprobs
+        logprobs = list(map(Logprob, given.tokens, given.token_logprobs, strict=False)) if given else None
         delta = self._answer_so_far.add(choice.text, new, logprobs, cast("Finish | None", choice.finish_reason))
         if self._last:
             self._last.tokens += delta.tokens

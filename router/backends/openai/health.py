@@ -58,7 +58,7 @@ class Health(ServerHealth):
                 # llama.cpp knows adapters by number, and a quick restart may have changed the numbers.
                 due = bool(self.offer.numbered) or probes % _PROBES_PER_LISTING == 0
                 await asyncio.wait_for(self._probe(due), self._settings.stall_s)
-            except asyncio.TimeoutError:
+            except TimeoutError:
                 pass  # the watchdog judges silence
             except Lost as error:
                 self.heard()

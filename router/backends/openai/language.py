@@ -29,7 +29,7 @@ async def read_language_model(connection: Connection, offer: Offer, settings: Mo
             if status in (429, 500, 502, 503, 504):
                 raise Lost(f"it answered {status}")
             return msgspec.json.decode(answer, type=dict[str, Any]) if status == 200 else {}
-        except (Lost, asyncio.TimeoutError, ValueError) as error:
+        except (TimeoutError, Lost, ValueError) as error:
             raise RequestError(Code.UNAVAILABLE, f"a server failed on {path}: {str(error) or 'no answer'}") from None
 
     async def encode(text: str, add_special_tokens: bool) -> list[int]:

@@ -1,7 +1,7 @@
 """Asks a server what it has room for. Each kind tells a different part, and what it does not tell stays unknown."""
 
 import re
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
@@ -9,7 +9,6 @@ from msgspec import Meta, Struct
 from router.core.messages import ServerLimits
 from router.transport.http_client import Connection
 
-T = TypeVar("T")
 _Count = Annotated[int, Meta(ge=0)] | None
 
 
@@ -38,7 +37,7 @@ class LlamaProps(Struct):
     is_sleeping: bool = False
 
 
-async def read_page(connection: Connection, path: str, kind: type[T]) -> T | None:
+async def read_page[T](connection: Connection, path: str, kind: type[T]) -> T | None:
     """None if the server has no such page, or not in this form."""
     status, body = await connection.fetch(path)
     try:

@@ -24,7 +24,7 @@ _RETRY_S = 0.5
 _RAW_INPUT_TAG = bytes([pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2])  # 2: a length follows
 
 # By content, so every server of every model can share them.
-_converted: dict[str, "asyncio.Task[tuple[Array, Array]]"] = {}
+_converted: dict[str, asyncio.Task[tuple[Array, Array]]] = {}
 
 
 class LoraCache:
@@ -89,7 +89,7 @@ class LoraCache:
             self._catalogue.hold(adapter)
             task = _converted[key] = asyncio.create_task(self._catalogue.triton_tensors(adapter))
 
-            def done(task: "asyncio.Task[tuple[Array, Array]]") -> None:
+            def done(task: asyncio.Task[tuple[Array, Array]]) -> None:
                 self._catalogue.release(adapter)
                 failed = task.cancelled() or task.exception()
                 task.get_loop().call_later(0 if failed else _KEEP_S, _converted.pop, key, None)

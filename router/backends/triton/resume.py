@@ -45,7 +45,7 @@ class IdsSent:
             inputs = {tensor.name: (tensor, raw, unpack(tensor, raw).ravel()) for tensor, raw in raw_inputs(message)}
             length, most = (int(inputs[name][2][0]) for name in ("input_lengths", "request_output_len"))
             prompt = [*inputs["input_ids"][2][:length].tolist(), *self.ids]
-        except (RequestError, LookupError):
+        except RequestError, LookupError:
             return None
         for name, (_, _, values) in inputs.items():
             if name not in _CARRIED_OVER and (values > 0 if name.endswith("_words_list") else values).any():
