@@ -9,8 +9,9 @@ import pytest
 
 from tests.openai_servers.conftest import servers
 from tests.support.completion_server import CompletionServer
+from tests.support.peers import python_environment
 from tests.support.router import serving, sim
-from tests.support.tritonserver import peer_environment, triton_packages
+from tests.support.tritonserver import PYTHON, triton_packages
 
 pytestmark = [pytest.mark.optin, pytest.mark.timeout(900)]
 
@@ -20,7 +21,7 @@ def env(tmp_path_factory):
     """Later builds of perf_analyzer need glibc 2.38. This one needs two libraries that the Triton wheel has."""
     folder, libraries = tmp_path_factory.mktemp("perf"), triton_packages() / "nvidia_pytriton.libs"
     (folder / "perf_analyzer").symlink_to(
-        peer_environment("perf-analyzer", "tritonclient==2.51.0") / "bin/perf_analyzer"
+        python_environment("perf-analyzer", PYTHON, "tritonclient==2.51.0") / "bin/perf_analyzer"
     )
     (folder / "libb64.so.0d").symlink_to(next(libraries.glob("libb64-*")))
     (folder / "libcudart.so.12").symlink_to(next(libraries.glob("libcudart-*")))
@@ -60,7 +61,7 @@ def test_perf_analyzer(router, env, tmp_path, model, inputs):
 
 
 def test_genai_perf(router, env, tiny_model, tmp_path):
-    program = peer_environment("genai-perf", "genai-perf==0.0.16") / "bin/genai-perf"
+    program = python_environment("genai-perf", PYTHON, "genai-perf==0.0.16") / "bin/genai-perf"
     options = "--backend tensorrtllm --streaming --synthetic-input-tokens-mean 16 --output-tokens-mean 8"
     options += " --output-tokens-mean-deterministic --num-dataset-entries 4 --concurrency 2 --request-count 10"
     # Without a metrics address, it polls a port that is not ours.

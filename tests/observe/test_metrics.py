@@ -17,7 +17,7 @@ from router.plan import Gpu
 from tests.observe.conftest import HERE, KEY, long_requests, why
 from tests.observe.nvml import pynvml
 from tests.support.gpus import host, use_gpus, uuid
-from tests.support.mpi import PEERS
+from tests.support.peers import PEERS
 from tests.support.router import http, wait_for
 
 MONITORING = HERE.parents[1] / "deploy/monitoring"

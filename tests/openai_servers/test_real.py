@@ -7,7 +7,6 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -16,6 +15,7 @@ import pytest
 from tests.openai_servers.conftest import complete, counts_of, sdk, servers, text_of
 from tests.support.cutting import cutting, gist_of
 from tests.support.files import smol_folder, write_adapter, write_tiny_model
+from tests.support.peers import PEERS
 from tests.support.router import LENDING, free_port, http, serving, wait_for
 from tests.support.scripted_model import STEPS, TOOLS, as_greedy, write_scripted_model
 
@@ -39,7 +39,7 @@ def program(variable):
 
 
 def vllm_program():
-    installed = Path(__file__).parents[2] / ".peers/vllm/bin/vllm"
+    installed = PEERS / "vllm/bin/vllm"
     return str(installed) if installed.exists() and "VLLM" not in os.environ else program("VLLM")
 
 

@@ -1,37 +1,22 @@
 """Real llama.cpp servers from conda-forge, installed into .peers/ on first use, and tiny GGUF files for them."""
 
-import fcntl
 import os
-import shutil
 import subprocess
 from contextlib import suppress
-from functools import cache
 
 import gguf
 import numpy as np
 import psutil
-import pytest
 
-from tests.support.mpi import PEERS
+from tests.support.peers import from_conda_forge
 from tests.support.router import free_port
 
 _WIDTH, _HIDDEN, _LAYERS, _HEADS, _RANK = 64, 128, 2, 2, 4
 _LETTERS = "▁abcdefghijklmnopqrstuvwxyz"
 
 
-@cache
 def llama_server():
-    prefix = PEERS / "llama"
-    PEERS.mkdir(exist_ok=True)
-    with open(PEERS / "llama.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # tests may run in parallel
-        if not (prefix / "installed").exists():
-            if not shutil.which("micromamba"):
-                pytest.skip("needs micromamba, which installs llama.cpp")
-            create = ["micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge"]
-            subprocess.run([*create, "llama.cpp=*=cpu*"], check=True)
-            (prefix / "installed").touch()
-    return prefix / "bin" / "llama-server"
+    return from_conda_forge("llama", "llama.cpp=*=cpu*") / "bin/llama-server"
 
 
 def write_model(path):

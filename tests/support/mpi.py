@@ -3,7 +3,6 @@
 They run only in a network namespace that has nothing but loopback. Workers are reached by Unix socket.
 """
 
-import fcntl
 import ipaddress
 import os
 import shlex
@@ -16,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-PEERS = Path(__file__).parents[2] / ".peers"
+from tests.support.peers import from_pypi
+
 LOOPBACK = {"127.0.0.1", "::1"}
 MPIS = ("openmpi4", "openmpi", "mpich")
 
@@ -33,22 +33,9 @@ def mpi_env(mpi):
         if not (library.exists() and Path("/usr/bin/orted").exists()):
             pytest.skip("needs Open MPI 4: apt-get install openmpi-bin")
     else:
-        prefix = _install(mpi)
+        prefix = from_pypi(mpi)
         library = prefix / "lib" / ("libmpi.so.40" if mpi == "openmpi" else "libmpi.so.12")
     return {"PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}", "MPI4PY_LIBMPI": str(library)}
-
-
-def _install(package):
-    prefix = PEERS / package
-    PEERS.mkdir(exist_ok=True)
-    with open(PEERS / f"{package}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # tests may run in parallel
-        if not (prefix / "installed").exists():
-            # `--target` would leave out the package's lib folder.
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--ignore-installed", "--prefix", prefix, package]
-            subprocess.run(pip, check=True)
-            (prefix / "installed").touch()
-    return prefix
 
 
 def private_python(root=True):

@@ -10,7 +10,6 @@ answer half way, `hold(5)` each server, read five tokens, `kill()` the one that 
 
 import json
 import shutil
-import sysconfig
 from pathlib import Path
 
 from tests.support.triton_llm_tokens import ToyModel
@@ -150,7 +149,6 @@ class LlmTriton(Triton):
                 shutil.copyfile(Path(__file__).with_name(helper), version / helper)
         lengths = {"max_seq_len": max_seq_len, "max_input_len": max_input_len or max_seq_len - 1}
         self.env["MODEL_SETTINGS"] = json.dumps({"tokenizer": str(tokenizer), **lengths})
-        self.env["MODEL_PACKAGES"] = sysconfig.get_path("platlib")
 
     def hold(self, tokens=0):
         """No request gets more tokens than this until `release`."""

@@ -7,7 +7,6 @@ and stays greedy without `top_k` or `top_p`. The llmapi backend gives all text s
 
 import json
 import os
-import sys
 import threading
 import time
 from collections import OrderedDict
@@ -15,11 +14,8 @@ from collections import OrderedDict
 import numpy as np
 import triton_model
 import triton_python_backend_utils as pb
-from triton_model import FINAL, FOLDER, TOKEN_S, array, error, note, scalar
-
-sys.path.append(os.environ["MODEL_PACKAGES"])  # for `tokenizers`
-
 from triton_llm_tokens import ToyModel
+from triton_model import FINAL, FOLDER, TOKEN_S, array, error, note, scalar
 
 SETTINGS = json.loads(os.environ["MODEL_SETTINGS"])
 

@@ -1,12 +1,10 @@
 """Real Triton servers, from the nvidia-pytriton wheel, with the Python models in triton_model.py."""
 
-import fcntl
 import os
 import platform
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import uuid
 from contextlib import contextmanager, suppress
@@ -16,36 +14,22 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.mpi import PEERS
+from tests.support.peers import python_environment
 from tests.support.router import alive, free_port, http, wait_for
 
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-
-
-def peer_environment(name, *packages):
-    """A virtual environment in .peers/, made on first use."""
-    folder = PEERS / name
-    PEERS.mkdir(exist_ok=True)
-    with open(PEERS / f"{name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "installed").exists():
-            subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-            subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *packages], check=True)
-            (folder / "installed").touch()
-    return folder
+PYTHON = "3.12"  # the latest that the wheel has a Python backend for
 
 
 @cache
 def triton_packages():
     """The site-packages folder that holds the server and its libraries."""
     libc, version = platform.libc_ver()
-    if libc != "glibc" or tuple(map(int, version.split("."))) < (2, 35) or sys.version_info >= (3, 13):
-        pytest.skip(f"nvidia-pytriton 0.7.0 needs glibc 2.35 and Python 3.12 or older, not {version} and {_PYTHON}")
-    packages = peer_environment("pytriton", "nvidia-pytriton==0.7.0") / f"lib/python{_PYTHON}/site-packages"
+    if libc != "glibc" or tuple(map(int, version.split("."))) < (2, 35):
+        pytest.skip(f"nvidia-pytriton 0.7.0 needs glibc 2.35, not {libc} {version}")
+    home = python_environment("pytriton", PYTHON, "nvidia-pytriton==0.7.0", "tokenizers<1")
+    packages = home / f"lib/python{PYTHON}/site-packages"
     server = packages / "pytriton/tritonserver"
-    stub = server / f"python_backend_stubs/{_PYTHON}/triton_python_backend_stub"
-    if not stub.exists():
-        pytest.skip(f"nvidia-pytriton 0.7.0 has no Python backend for Python {_PYTHON}")
+    stub = server / f"python_backend_stubs/{PYTHON}/triton_python_backend_stub"
     with suppress(FileExistsError):
         os.link(stub, server / "backends/python" / stub.name)
     return packages
@@ -85,7 +69,7 @@ class Triton:
         self.process, self._flags = None, flags
         self.env = {
             "PATH": f"{packages.parents[2] / 'bin'}{os.pathsep}{os.environ['PATH']}",  # how the backend finds Python
-            "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{packages / 'nvidia_pytriton.libs'}",
+            "LD_LIBRARY_PATH": f"{packages.parents[1]}:{packages / 'nvidia_pytriton.libs'}",
             "OPENBLAS_NUM_THREADS": "1",
             "MODEL_TOKEN_S": str(token_s),
             "MODEL_LORA_SLOTS": str(lora_slots),
