@@ -114,7 +114,7 @@ class Chaos:
         try:
             text = await asyncio.wait_for(clients.ask(*case), leaves_s or 240)
         except Exception as error:
-            text = None if leaves_s and isinstance(error, asyncio.TimeoutError) else repr(error)
+            text = None if leaves_s and isinstance(error, TimeoutError) else repr(error)
         self.counts["cancelled" if text is None else "right" if text == expected else "wrong"] += 1
         if text not in (None, expected):
             self.wrong.append((case[0], text[-300:]))

@@ -101,7 +101,7 @@ class ServerHealth(Watchdog):
         """Runs it beside the probes, unless it is running already."""
 
         async def run() -> None:
-            with suppress(Lost, asyncio.TimeoutError):
+            with suppress(Lost, TimeoutError):
                 await check(*arguments)
 
         if (key := (check, arguments)) not in self._side_checks or self._side_checks[key].done():

@@ -68,7 +68,7 @@ class Router:
             self._link.send(Listening())
             await stop.wait()
             keeping.cancel()
-            with suppress(asyncio.TimeoutError):
+            with suppress(TimeoutError):
                 await asyncio.wait_for(service.finish("shutting down"), service.config.shutdown_grace_s)
             service.close(RequestError(Code.UNAVAILABLE, "the router shut down before the answer ended"))
         obeying.cancel()

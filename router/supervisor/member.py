@@ -184,7 +184,7 @@ class Member:
         log.error("%s failed, %s; %s%s", self.plan.id, process.error, then, last and f"\n  Its last lines:{last}")
         self._asked.clear()
         self._publish()
-        with suppress(asyncio.TimeoutError):
+        with suppress(TimeoutError):
             await asyncio.wait_for(self._asked.wait(), delay_s)
 
     def _likely_cause(self) -> str | None:

@@ -84,13 +84,8 @@ class Connection:
 
     async def _connect(self, suspect: bool) -> Wire:
         url, loop = self._url, asyncio.get_running_loop()
-        opening = loop.create_task(loop.create_connection(Wire, url.raw_host or "", url.port or 80, ssl=self._tls))
         try:
-            await asyncio.wait([opening], timeout=_CONNECT_S)  # `wait_for` can swallow a cancel before Python 3.12
-        except asyncio.CancelledError:
-            if not (opening.cancel() or opening.exception()):
-                opening.result()[1].close()
-            raise
-        if error := TimeoutError() if opening.cancel() else opening.exception():
+            async with asyncio.timeout(_CONNECT_S):
+                return (await loop.create_connection(Wire, url.raw_host or "", url.port or 80, ssl=self._tls))[1]
+        except Exception as error:
             raise Unreachable(f"no connection: {type(error).__name__}", suspect) from error  # clients see no address
-        return opening.result()[1]

@@ -54,7 +54,7 @@ class Outbox:
         """For whoever could otherwise fill it without bound. Raises if the client reads nothing for too long."""
         while self.full:
             self._room = self._room or asyncio.get_running_loop().create_future()
-            done, _ = await asyncio.wait([self._room], timeout=SLOW_READER_S)  # `wait_for` can swallow a cancel
+            done, _ = await asyncio.wait([self._room], timeout=SLOW_READER_S)  # `timeout` would cancel it for others
             if not done:
                 raise RequestError(Code.CANCELLED, f"the client read nothing for {SLOW_READER_S:g} s")
 

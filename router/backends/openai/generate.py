@@ -90,7 +90,7 @@ class GenerateExchange(OpenAiExchange):
         new = choice.token_ids or [] if self._body.needs_ids else count
         given = choice.logprobs
         logprobs = list(map(Logprob, given.tokens, given.token_logprobs, strict=False)) if given else None
-        delta = self._answer_so_far.add(choice.text, new, logprobs, cast("Finish | None", choice.finish_reason))
+        delta = self._answer_so_far.add(choice.text, new, logprobs, cast(Finish | None, choice.finish_reason))
         if self._last:
             self._last.tokens += delta.tokens
         elif delta.finish:

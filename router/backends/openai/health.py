@@ -65,7 +65,7 @@ class Health(ServerHealth):
                 self.pause(str(error))
             probes += 1
             await asyncio.sleep(CHECK_S)
-            with suppress(asyncio.TimeoutError):
+            with suppress(TimeoutError):
                 await asyncio.wait_for(self._probe_now.wait(), _PROBE_S - CHECK_S if self.state == "up" else 0)
 
     async def _probe(self, listing_due: bool) -> None:
@@ -97,7 +97,7 @@ class Health(ServerHealth):
         # vLLM shows its adapter slots only once it has run a request.
         lacks_slots = offer.kind == "vllm" and not offer.limits.gpu_slots and (offer.adapters or offer.loaded)
         if self._limits_due or lacks_slots or offer.max_seq_len != before.max_seq_len:
-            with suppress(Lost, asyncio.TimeoutError):  # it can serve meanwhile, and the next listing asks again
+            with suppress(Lost, TimeoutError):  # it can serve meanwhile, and the next listing asks again
                 reading = read_limits(self._connection, offer.kind, offer.max_seq_len)
                 offer.limits = await asyncio.wait_for(reading, min(_LIMITS_S, self._settings.stall_s / 2))
                 self._limits_due = False

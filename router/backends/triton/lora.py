@@ -69,7 +69,7 @@ class LoraCache:
     async def wait_for_slot(self) -> None:
         self._crowded_out += 1
         try:
-            with suppress(asyncio.TimeoutError):  # others may use the server too
+            with suppress(TimeoutError):  # others may use the server too
                 await asyncio.wait_for(self._freed.wait(), _RETRY_S * (10 if self._in_use else 1))
         finally:
             self._crowded_out -= 1
@@ -77,7 +77,7 @@ class LoraCache:
     async def give_way(self) -> None:
         """Or new requests for the adapters that are in the cache could keep another out for ever."""
         while self._crowded_out and self._in_use:
-            with suppress(asyncio.TimeoutError):
+            with suppress(TimeoutError):
                 await asyncio.wait_for(self._freed.wait(), _RETRY_S)
 
     async def attach(self, message: bytes, adapter: Adapter, batch: tuple[int, ...]) -> bytes:
