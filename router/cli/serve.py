@@ -17,6 +17,11 @@ _MODEL_OPTIONS = [
     click.option(
         "--engine", type=click.Choice(["trtllm", "torch", "sim"]), help="[default: trtllm with GPUs, else torch]"
     ),
+    click.option(
+        "--python",
+        metavar="PATH",
+        help="The workers' interpreter, such as TensorRT-LLM's.  [default: $TRTLLM_ROUTER_PYTHON, or the router's]",
+    ),
     click.option("--replicas", type=_COUNT, help="Workers.  [default: as many as the GPUs hold, or 2 with no GPU]"),
     click.option("--tensor-parallel", type=_COUNT, help="GPUs, or CPU ranks, for each worker."),
     click.option("--pipeline-parallel", type=_COUNT, help="Pipeline stages for each worker."),

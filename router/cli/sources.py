@@ -1,6 +1,7 @@
 """Makes the config from MODEL, --config or --model-repository. Options override what a file says."""
 
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from router.core.errors import SetupError
 log = logging.getLogger(__name__)
 
 _LISTEN = ("host", "http_port", "grpc_port", "metrics_port")
-_MODEL = ("engine", "replicas", "tensor_parallel", "pipeline_parallel", "tokenizer", "trust_remote_code")
+_MODEL = ("engine", "python", "replicas", "tensor_parallel", "pipeline_parallel", "tokenizer", "trust_remote_code")
 
 
 def read_config(options: dict[str, Any]) -> Config:
@@ -29,7 +30,11 @@ def read_config(options: dict[str, Any]) -> Config:
         if len(data["models"]) > 1 and ("config" in given or "name" in given):
             raise SetupError(f"--{for_a_model[0].replace('_', '-')} is for one model, and there are several")
         data["models"] = {given.get("name", name): _overridden(model, given) for name, model in data["models"].items()}
-    return parse_config(data)
+    config = parse_config(data)
+    for model in config.models.values():
+        if model.model and not model.python:
+            model.python = os.environ.get("TRTLLM_ROUTER_PYTHON") or None
+    return config
 
 
 def _read_source(given: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from router.sizing import lora_pool
 _FAILURES = OSError, subprocess.SubprocessError, ValueError, IndexError
 _PROBE = """
 import importlib.metadata as metadata, importlib.util as util, json
-specs = filter(None, map(util.find_spec, ["tensorrt_llm", "torch", "transformers", "peft"]))
+specs = filter(None, map(util.find_spec, ["msgspec", "tensorrt_llm", "torch", "transformers", "peft"]))
 versions = [found.version for found in metadata.distributions(name="tensorrt_llm")]
 print(json.dumps([{spec.name: spec.origin for spec in specs if spec.origin}, versions[0] if versions else ""]))
 """

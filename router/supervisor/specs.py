@@ -74,8 +74,9 @@ def _check_engine(engine: EngineName, settings: Model, on_gpu: bool) -> Installe
     installed = find_installed(settings)
     if engine == "trtllm" and missing_packages(settings, ["tensorrt_llm"]):
         raise SetupError(
-            f"{installed.python} cannot import tensorrt_llm. Install TensorRT-LLM, set `python` to an interpreter "
-            "that has it, or use `--engine torch` (`engine: torch`)"
+            f"{installed.python} cannot import tensorrt_llm, which needs Python 3.10 or 3.12. Name the interpreter "
+            "that has it with `--python PATH` (`python` in a config file), or use `--engine torch`. To make one: "
+            "python3.12 -m venv trtllm && trtllm/bin/pip install tensorrt-llm msgspec"
         )
     # With no metadata, the worker finds the version out.
     if engine == "trtllm" and installed.trtllm_version and (reason := releases.refusal(installed.trtllm_version)):
@@ -84,6 +85,10 @@ def _check_engine(engine: EngineName, settings: Model, on_gpu: bool) -> Installe
     if engine == "torch" and (missing := missing_packages(settings, needed)):
         raise SetupError(
             f'the torch engine needs {", ".join(missing)}, which {installed.python} lacks: pip install ".[torch]"'
+        )
+    if missing_packages(settings, ["msgspec"]):
+        raise SetupError(
+            f"workers need msgspec, which their interpreter lacks: {installed.python} -m pip install msgspec"
         )
     for keyword, setting in _PLANNED_ARGS.items():
         if keyword in settings.engine_args:

@@ -91,6 +91,14 @@ def test_options_override_the_file(tmp_path):
     assert list(read_config({"model": "org/Some Model/"}).models) == ["Some-Model"]
 
 
+def test_the_variable_names_the_interpreter_of_our_own_workers_where_nothing_else_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTLLM_ROUTER_PYTHON", "/variable")
+    load(tmp_path, "models: {a: {model: m}, b: {model: m, python: /file}, c: {engine: triton, urls: ['127.0.0.1:1']}}")
+    models = read_config({"config": tmp_path / "c.yaml"}).models
+    assert [model.python for model in models.values()] == ["/variable", "/file", None]
+    assert read_config({"model": "m", "python": "/option"}).models["m"].python == "/option"
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [

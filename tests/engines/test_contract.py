@@ -1,6 +1,6 @@
 """What every engine must do, tested through a real worker process.
 
-TRTLLM_TEST_MODEL adds the real TensorRT-LLM, on that checkpoint or built engine (docs/tensorrt-llm.md).
+TRTLLM_TEST_MODEL and TRTLLM_TEST_PYTHON add the real TensorRT-LLM (docs/tensorrt-llm.md).
 """
 
 import asyncio
@@ -44,6 +44,8 @@ def spec(engine, request, tmp_path_factory):
 
 
 def start(engine, spec):
+    if engine == "trtllm-real":
+        return worker_process(spec, python=os.environ["TRTLLM_TEST_PYTHON"])
     flavour = engine.removeprefix("trtllm-")
     return worker_process(spec, standin_env(flavour) if flavour in FLAVOURS else None)
 

@@ -74,7 +74,7 @@ def tokens(llm, **request):
 
 
 async def is_silent(result):
-    with pytest.raises(asyncio.TimeoutError):
+    with pytest.raises(TimeoutError):
         await asyncio.wait_for(anext(result), 0.1)
     return True
 

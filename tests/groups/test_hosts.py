@@ -30,6 +30,13 @@ class Words(PreTrainedTokenizerFast):
 """
 
 
+def add_tokenizer_code(tokenizer):
+    (tokenizer / "words.py").write_text(TOKENIZER_CODE)
+    settings = json.loads((tokenizer / "tokenizer_config.json").read_text())
+    settings |= {"tokenizer_class": "Words", "auto_map": {"AutoTokenizer": [None, "words.Words"]}}
+    (tokenizer / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
 def host_env(layout):
     env = gpu_environment(layout)
     return env | standin_env() | {"PYTHONPATH": f"{env['PYTHONPATH']}{os.pathsep}{STANDINS}"}
@@ -93,10 +100,7 @@ def test_check_shows_the_plan_and_refuses_a_second_instance_that_cannot_fit(tmp_
 
 def test_a_repository_is_served_as_it_is_and_its_tokenizer_s_code_runs_only_when_trusted(tiny_model, tmp_path):
     tokenizer, repository = shutil.copytree(tiny_model, tmp_path / "tokenizer"), tmp_path / "repository"
-    (tokenizer / "words.py").write_text(TOKENIZER_CODE)
-    settings = json.loads((tokenizer / "tokenizer_config.json").read_text())
-    settings |= {"tokenizer_class": "Words", "auto_map": {"AutoTokenizer": [None, "words.Words"]}}
-    (tokenizer / "tokenizer_config.json").write_text(json.dumps(settings))
+    add_tokenizer_code(tokenizer)
     for name in ("preprocessing", "postprocessing"):
         write_model(repository, name, BLANKS, tokenizer_dir=tokenizer)
     write_ensemble(repository, "ensemble", "tensorrt_llm")

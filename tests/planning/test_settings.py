@@ -10,7 +10,8 @@ def test_the_engine_follows_the_host_and_must_be_installed(gpus, llama, tmp_path
     assert (plan(llama).engine, plan(llama, gpus=[]).engine) == ("trtllm", "torch")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
     bare = {"python": str(tmp_path / "bin/python"), "env": {"PYTHONPATH": ""}}
-    assert "`--engine torch`" in refusal(llama, **bare)
+    assert "`--python PATH`" in refusal(llama, **bare) and "`--engine torch`" in refusal(llama, **bare)
+    assert refusal(llama, python=bare["python"]).endswith(f"{bare['python']} -m pip install msgspec")
     assert 'pip install ".[torch]"' in refusal(llama, engine="torch", **bare)
     assert "No such file" in refusal(llama, python=str(tmp_path / "absent"))
     gpus(0)

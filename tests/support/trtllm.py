@@ -14,6 +14,8 @@ from tests.support.mpi import mpi_env, private_python
 from tests.support.worker import engine_spec
 
 STANDINS = Path(__file__).parents[1] / "standins"
+# What a worker and the stand-in import, within TensorRT-LLM 1.2.1's pins. It brings all but msgspec.
+LIBRARIES = ("msgspec", "ml-dtypes", "numpy<2", "psutil", "transformers==4.57.3")
 FLAVOURS = {"1.2": "1.2.1", "1.2-engine": "1.2.1", "1.3": "1.3.0"}
 
 

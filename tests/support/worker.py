@@ -28,11 +28,11 @@ def engine_spec(engine, folder, **changes):
 
 
 @contextmanager
-def worker_process(spec, env=None, launcher=()):
+def worker_process(spec, env=None, launcher=(), python=sys.executable):
     """Yields the process, which has its socket's path as `socket`."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "spec").write_bytes(msgspec.json.encode(spec))
-        command = [*launcher, sys.executable, "-m", "router.worker", f"{folder}/spec", f"{folder}/socket"]
+        command = [*launcher, python, "-m", "router.worker", f"{folder}/spec", f"{folder}/socket"]
         process = subprocess.Popen(command, env=os.environ | (env or {}))
         process.socket = f"{folder}/socket"
         try:

@@ -15,8 +15,8 @@ def installed_version() -> str:
         import tensorrt_llm
     except ImportError as error:
         raise SetupError(
-            f"{sys.executable} cannot import tensorrt_llm ({error}). Install it, set `python` to an interpreter "
-            "that has it, or set `engine: torch`"
+            f"{sys.executable} cannot import tensorrt_llm ({error}). Mend that install, name another interpreter "
+            "with `--python PATH` (`python` in a config file), or use `--engine torch`"
         ) from error
     return str(tensorrt_llm.__version__)
 
