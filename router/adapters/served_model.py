@@ -15,10 +15,15 @@ from router.sizing.linears import Linears, checkpoint_linears, place
 def find_linears(source: str) -> Linears:
     """`source` is the server's word: a folder or a hub name. Nothing is downloaded, and what is not here is empty."""
     try:
-        folder = Path(source if os.path.isdir(source) else snapshot_download(source, local_files_only=True))
+        folder = Path(source if os.path.isdir(source) else _cached(source))
         return checkpoint_linears(folder, read_shape(folder))
     except OSError, ValueError, SetupError:
         return {}
+
+
+def _cached(name: str) -> str:
+    # Servers download only the files that they need, and without a pattern the hub client refuses such a snapshot.
+    return snapshot_download(name, local_files_only=True, allow_patterns=["config.json"])
 
 
 def check_fit(adapter_folder: str, linears: Linears) -> None:

@@ -3,12 +3,13 @@
 import re
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 
 from router.core.errors import SetupError
 
 SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 _IN_SUBFOLDERS = ["*/*.json", "*/*.model", "*/*.safetensors", "*/*.bin", "*/*.py"]  # other formats of the same model
+_MAX_ETAG_TIMEOUT_S = 86_400
 
 
 def fetch(source: str, setting: str, *, weights: bool, code: bool = False) -> Path:
@@ -25,6 +26,8 @@ def fetch(source: str, setting: str, *, weights: bool, code: bool = False) -> Pa
 
 
 def _download(name: str, setting: str, patterns: list[str]) -> Path:
+    # Hosts behind a caching mirror set HF_HUB_ETAG_TIMEOUT to years, and the hub's HTTP client overflows above 24 days.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_ETAG_TIMEOUT_S)
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS))
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
