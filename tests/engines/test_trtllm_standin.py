@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import inspect
 import json
+import os
 import shutil
 import time
 from pathlib import Path
@@ -14,7 +15,7 @@ import yaml
 from tests.support.files import ALL_MODULES, write_adapter
 from tests.support.trtllm import standin_imported, write_engine
 
-REFERENCES = Path(__file__).parents[3] / "shared/facts/api-stability"
+REFERENCES = os.environ.get("TRTLLM_API_REFERENCES")
 PROMPT = [5, 6, 7]
 LONG = list(range(100, 200))
 CPP = {"sampler_type": "TRTLLMSampler"}
@@ -80,7 +81,7 @@ async def is_silent(result):
 
 
 def reference(name, method="__init__"):
-    files = [yaml.safe_load(path.read_text()) for path in REFERENCES.glob(f"*/{name}.yaml")]
+    files = [yaml.safe_load(path.read_text()) for path in Path(REFERENCES).glob(f"*/{name}.yaml")]
     found = [file["methods"].get(method, {}).get("parameters", {}) for file in files]
     defaults = {key: value["default"] for parameters in found for key, value in parameters.items()}
     return {
@@ -92,7 +93,8 @@ def signature(function):
     return {name: p.default for name, p in inspect.signature(function).parameters.items() if name != "self"}
 
 
-@pytest.mark.skipif(not REFERENCES.exists(), reason="needs a copy of TensorRT-LLM's API stability references")
+@pytest.mark.optin
+@pytest.mark.skipif(not REFERENCES, reason="set TRTLLM_API_REFERENCES to TensorRT-LLM's tests/unittest/api_stability")
 def test_signatures_are_the_librarys(library):
     api = library.llmapi
     # The references are a little older than 1.2.1, which adds what is named here.
