@@ -66,9 +66,6 @@ class Exchange(ABC):
             self.end(Lost(unable.message, suspect=False) if self.attempt.move_on() else unable)
         except (Lost, RequestError) as error:
             self.end(error)
-        except asyncio.CancelledError:  # grpc raises it too, in the calls of a channel that is closed
-            self.end(Lost("its connection was closed", suspect=False))
-            raise
         except Exception:  # its lease must end, whatever happened
             log.exception("a request to a server failed")
             self.end(RequestError(Code.INTERNAL, "the router failed on this request; its log says why"))

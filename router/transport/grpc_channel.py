@@ -1,5 +1,6 @@
 """The gRPC connection to one server."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
@@ -23,6 +24,8 @@ Headers = Sequence[tuple[str, str | bytes]]
 _NAME = re.compile(r"(?!content-|grpc-|proxy-|user-agent$|inference-header-content-length$)[0-9a-z_.-]+")
 _VALUE = re.compile(r"[ -~]*")
 _SERVICE = "/inference.GRPCInferenceService/"
+# On a channel that we close, a running call raises CancelledError, and a new one UsageError.
+_FAILURES = grpc.aio.AioRpcError, DecodeError, asyncio.CancelledError, grpc.aio.UsageError
 # No keepalive pings: by default Triton closes a connection that sends them.
 _OPTIONS = {
     "grpc.max_receive_message_length": MOST_MESSAGE_BYTES,
@@ -61,12 +64,12 @@ class Channel:
     async def ask(self, method: str, timeout_s: float, **fields: Any) -> Any:
         """Triton names the header that a restricted call needs, so `api_key` is then sent in it."""
         request = getattr(pb, f"{method}Request")(**fields).SerializeToString()
-        call: Any = self._channel.unary_unary(_SERVICE + method)
         sent = dict(self._unlocking)
         try:
+            call: Any = self._channel.unary_unary(_SERVICE + method)
             reply = await call(request, timeout=timeout_s, metadata=[*(self._key | sent).items()])
             return getattr(pb, f"{method}Response").FromString(reply)
-        except (grpc.aio.AioRpcError, DecodeError) as error:
+        except _FAILURES as error:
             refusal = _translated(error)
         if not (restricted := RESTRICTED.fullmatch(refusal.message)):
             raise refusal
@@ -86,9 +89,10 @@ class Channel:
         own = own | self._key
         dropped = (*own, "x-api-key") if self._key else own
         metadata = [*(entry for entry in headers if entry[0] not in dropped and _can_carry(*entry)), *own.items()]
-        call = (self._unary if unary else self._stream)(message, metadata=metadata, timeout=timeout_s)
-        del message
+        call = None
         try:
+            call = (self._unary if unary else self._stream)(message, metadata=metadata, timeout=timeout_s)
+            del message
             if unary:
                 whole = pb.ModelStreamInferResponse()
                 whole.infer_response.MergeFromString(await call)
@@ -96,10 +100,11 @@ class Channel:
             else:
                 while (data := await call.read()) is not grpc.aio.EOF:
                     yield pb.ModelStreamInferResponse.FromString(data)
-        except (grpc.aio.AioRpcError, DecodeError) as error:
+        except _FAILURES as error:
             raise _translated(error) from None
         finally:
-            call.cancel()
+            if call:
+                call.cancel()
 
     def _open(self) -> None:
         if self._credentials:
@@ -116,7 +121,11 @@ def _can_carry(name: str, value: str | bytes) -> bool:
     return bool(_NAME.fullmatch(name) and (readable or isinstance(value, bytes)))
 
 
-def _translated(error: grpc.aio.AioRpcError | DecodeError) -> ServerError:
+def _translated(error: BaseException) -> ServerError:
+    if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+        raise error
     if isinstance(error, DecodeError):
         return ServerError(Code.INTERNAL, "the server's answer is not in Triton's protocol")
+    if not isinstance(error, grpc.aio.AioRpcError):
+        return ServerError(Code.UNAVAILABLE, "the connection to the server was closed")
     return ServerError(Code.__members__.get(error.code().name, Code.UNKNOWN), error.details() or error.code().name)

@@ -40,21 +40,29 @@ class Connection:
             self._idle.popitem()[0].close()
 
     async def send(
-        self, method: str, path: str, headers: Sequence[tuple[str, str]], data: bytes, kind: str = "application/json"
+        self,
+        method: str,
+        path: str,
+        headers: Sequence[tuple[str, str]],
+        data: bytes,
+        kind: str = "application/json",
+        *,
+        once: bool = False,
     ) -> Wire:
-        """Raises Lost if no answer begins. The caller releases or closes the wire."""
+        """Raises Lost if no answer begins. The caller releases or closes the wire.
+
+        A server may close an idle connection just as we use it, and the request is then sent again on a new one.
+        With `once`, it is sent only on a new one.
+        """
         passed = "".join([f"{name}: {value}\r\n" for name, value in headers if name not in self._replaced])
         head = f"{method} {self._root}{path} HTTP/1.1\r\n{self._own_headers}{passed}content-type: {kind}\r\n"
         request = b"%bcontent-length: %d\r\n\r\n%b" % (head.encode(errors="surrogateescape"), len(data), data)
-        for again in (False, True):  # the server may have closed an idle connection just as we used it
-            wire = (not again and self._reuse()) or await self._connect(suspect=again)
-            try:
-                if await wire.ask(request):
-                    return wire
-            except asyncio.CancelledError:
-                wire.close()
-                raise
-        raise Lost("it gave no answer")
+        if (idle := None if once else self._reuse()) and await idle.ask(request):
+            return idle
+        wire = await self._connect(suspect=idle is not None)
+        if not await wire.ask(request):
+            raise Lost("it gave no answer")
+        return wire
 
     async def fetch(self, path: str, body: object = None, headers: Sequence[tuple[str, str]] = ()) -> tuple[int, bytes]:
         """A POST if it has a body."""

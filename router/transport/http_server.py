@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _MOST_HEAD_BYTES = 64 << 10
 _MOST_UNASKED_BYTES = 64 << 10  # of a body that the handler has not asked for, as its client may have no key
+_MOST_PIPELINED = 16
 _IDLE_S = 3630.0  # longer than any balancer in front keeps a connection, so that it is the one to close it
 _LINGER_S = 10.0  # closing with unread input resets the connection, and the client would miss its answer
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
@@ -56,20 +57,23 @@ class HttpRequest:
             if int(self.headers.get("content-length", 0)) > most_bytes:
                 return None
             if self.is_http_1_1 and self.headers.get("expect", "").lower() == "100-continue":
-                self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            self.transport.resume_reading()
-            while not self.complete and self.size_bytes <= most_bytes:
+                await self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._connection.regulate()
+            while not (self.complete or self.overfull):
                 await self._connection.change()
         chunks, self._chunks = self._chunks, []
-        return b"".join(chunks) if self.size_bytes <= most_bytes else None
+        return None if self.overfull else b"".join(chunks)
 
     def add(self, chunk: bytes) -> None:
         if not self.begun:
             self._chunks.append(chunk)
             self.size_bytes += len(chunk)
-            if self.size_bytes > self._most_bytes:
-                self.transport.pause_reading()
+            if self.overfull:
                 self._connection.wake()
+
+    @property
+    def overfull(self) -> bool:
+        return self.size_bytes > self._most_bytes
 
     def head(self, status: int, headers: Iterable[tuple[str, str]], length: int | None) -> bytes:
         """The start of its response, which is a stream if there is no `length`."""
@@ -136,7 +140,14 @@ class _Connection(asyncio.Protocol):
         self._headers: dict[str, str] = {}
         self._changed: asyncio.Future[None] | None = None
         self._used = True  # since the last check for idleness
-        self._timer = self._loop.call_later(_IDLE_S, self._close_if_idle)
+        self._paused = False
+
+    def regulate(self) -> None:
+        """Reads whenever there is room, since only a connection that is being read shows that its client has left."""
+        full = len(self._requests) > _MOST_PIPELINED or bool(self._reading and self._reading.overfull)
+        if (paused := full and self._parser is not None) != self._paused:
+            self._paused = paused
+            self.transport.pause_reading() if paused else self.transport.resume_reading()
 
     def change(self) -> asyncio.Future[None]:
         self._changed = self._loop.create_future()
@@ -162,8 +173,8 @@ class _Connection(asyncio.Protocol):
             if not request.keep_alive:
                 return self._close(unread=not request.complete)
             self._requests.popleft()
-            if len(self._requests) <= 1:
-                self.transport.resume_reading()
+            if self._paused:
+                self.regulate()
         self.task, self._used = None, True
 
     def _close(self, unread: bool) -> None:
@@ -173,7 +184,7 @@ class _Connection(asyncio.Protocol):
             return transport.close()
         if transport.can_write_eof():
             transport.write_eof()
-        transport.resume_reading()
+        self.regulate()
         self._loop.call_later(_LINGER_S, transport.close)
 
     def _refuse(self, status: bytes) -> None:
@@ -190,7 +201,8 @@ class _Connection(asyncio.Protocol):
     def _close_if_idle(self) -> None:
         if not (self._used or self.task):
             self.transport.close()
-        self._used, self._timer = False, self._loop.call_later(_IDLE_S, self._close_if_idle)
+        self._used = False
+        self._timer: asyncio.TimerHandle = self._loop.call_later(_IDLE_S, self._close_if_idle)
 
     # What asyncio and the parser call
 
@@ -199,6 +211,8 @@ class _Connection(asyncio.Protocol):
         with suppress(OSError):  # it is closed already
             transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._server.connections.add(self)
+        # Not in __init__: a connection whose TLS handshake fails is never made, and so never lost.
+        self._timer = self._loop.call_later(_IDLE_S, self._close_if_idle)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._server.connections.discard(self)
@@ -224,9 +238,10 @@ class _Connection(asyncio.Protocol):
             except httptools.HttpParserUpgrade as upgrade:
                 data = self._without_upgrade() + data[upgrade.args[0] :]
             except httptools.HttpParserError:
-                return self._refuse(b"400 Bad Request")
+                self._refuse(b"400 Bad Request")
         if self._head_bytes > _MOST_HEAD_BYTES and self._parser:
             self._refuse(b"431 Request Header Fields Too Large")
+        self.regulate()
 
     def _without_upgrade(self) -> bytes:
         """Java's client offers HTTP/2 with each request. The parser then skips the body, so it gets the head anew."""
@@ -256,8 +271,6 @@ class _Connection(asyncio.Protocol):
         self._requests.append(request)
         if self.task is None:
             self.task = self._loop.create_task(self._answer())
-        elif len(self._requests) > 1:
-            self.transport.pause_reading()
 
     def on_body(self, chunk: bytes) -> None:
         assert self._reading

@@ -49,8 +49,12 @@ class Wire(asyncio.Protocol):
         self._chunks.clear()
         if not self.closed:  # a proxy whose server is down accepts, and closes at once
             self._transport.write(request)
-        while not (self.status or self.closed):
-            await self._change()
+        try:
+            while not (self.status or self.closed):
+                await self._change()
+        except asyncio.CancelledError:
+            self.close()
+            raise
         return bool(self.status)
 
     async def read(self) -> bytes:
@@ -117,7 +121,7 @@ class Wire(asyncio.Protocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         if self.ended or len(headers := self.headers) >= _MOST_HEADERS:
             raise ValueError("a second answer, or too many headers")
-        headers.append((name.decode().lower(), value.decode(errors="replace")))
+        headers.append((name.decode().lower(), value.decode(errors="surrogateescape")))
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:

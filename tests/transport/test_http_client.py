@@ -78,6 +78,27 @@ def test_a_server_that_accepts_and_closes_at_once_is_a_loss():
     uvloop.run(main())  # the router's loop, which refuses a write to a closed socket
 
 
+async def test_a_request_that_a_new_connection_lost_is_not_sent_again():
+    async with answering(b"", closes=True) as (connection, sockets):
+        with pytest.raises(Lost):
+            await connection.fetch("/health")
+        assert len(sockets) == 1
+
+
+async def test_a_request_that_must_not_be_repeated_gets_a_new_connection():
+    async with answering(SIZED) as (connection, sockets):
+        await connection.fetch("/health")
+        (await connection.send("POST", "/sleep", (), b"", once=True)).close()
+        assert list(map(len, sockets)) == [1, 1]
+
+
+async def test_a_header_keeps_bytes_that_are_not_utf_8():
+    async with answering(SIZED.replace(b"OK\r\n", b"OK\r\nX-Name: caf\xe9\r\n")) as (connection, _):
+        wire = await connection.send("GET", "/", (), b"")
+        wire.close()
+        assert wire.header("x-name").encode(errors="surrogateescape") == b"caf\xe9"
+
+
 @pytest.mark.parametrize("turns", range(1, 12))
 async def test_a_cancel_is_heeded_at_any_moment_of_connecting(turns):
     async with answering(b"") as (connection, _):

@@ -2,9 +2,12 @@
 
 import asyncio
 import gc
+import ssl
+import weakref
 from contextlib import asynccontextmanager
 
 import pytest
+import trustme
 import uvloop
 
 from router.core.errors import RequestError, invalid
@@ -182,15 +185,52 @@ async def test_a_body_is_not_taken_in_until_it_is_asked_for():
         assert (await answer(reader))[2] == body
 
 
+@pytest.mark.parametrize(
+    "sent",
+    [post(b"", "/wait"), post(b"x" * 70_000, "/wait"), post(b"", "/wait") + post(b"next")],
+    ids=["small", "a large body in one read", "pipelined"],
+)
+def test_a_client_that_leaves_cancels_its_handler(sent):
+    @on_uvloop
+    async def run():
+        async with connected() as (app, _, writer):
+            writer.write(sent)
+            while not app.seen:
+                await asyncio.sleep(0.01)
+            writer.close()
+            await asyncio.wait_for(app.cancelled.wait(), 10)
+            assert len(app.seen) == 1
+
+    run()
+
+
 @on_uvloop
-async def test_a_client_that_leaves_cancels_its_handler():
-    async with connected() as (app, _, writer):
-        writer.write(b"GET /wait HTTP/1.1\r\n\r\n")
-        while not app.seen:
-            await asyncio.sleep(0.01)
+async def test_a_long_pipeline_is_answered_in_full():
+    async with connected() as (_, reader, writer):
+        bodies = [b"%d" % number * 3000 for number in range(200)]
+        writer.write(b"".join(map(post, bodies)))
+        assert [(await answer(reader))[2] for _ in bodies] == bodies
+
+
+@on_uvloop
+async def test_a_failed_tls_handshake_leaves_nothing_behind():
+    """A balancer's TCP check is one."""
+    context, made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+
+    def accept():
+        made.append(weakref.ref(connection := HttpServer(App().handle, 9).accept()))
+        return connection
+
+    async with await asyncio.get_running_loop().create_server(accept, "127.0.0.1", 0, ssl=context) as site:
+        reader, writer = await asyncio.open_connection(*site.sockets[0].getsockname())
+        writer.write_eof()
+        await reader.read()
         writer.close()
-        await asyncio.wait_for(app.cancelled.wait(), 30)
-        assert len(app.seen) == 1
+        for _ in range(10):
+            await asyncio.sleep(0)
+        gc.collect()
+        assert [connection() for connection in made] == [None]
 
 
 @on_uvloop

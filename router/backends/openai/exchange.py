@@ -91,7 +91,8 @@ class OpenAiExchange(Exchange):
                 fields = await rest.request(connection)
             self._hang_up()
             body = write_form(fields) if call.form else (to_json(fields) if call.unread is None else call.unread,)
-            wire = self._wire = await connection.send(call.method, call.route + call.query, headers, *body)
+            path = call.route + call.query
+            wire = self._wire = await connection.send(call.method, path, headers, *body, once=not request.movable)
             if wire.status == 404 and to_load and not again:
                 loader.forget(fields["model"])  # it has restarted, and lost the adapter
                 continue
