@@ -149,6 +149,7 @@ def backends(tiny_model):
             "triton": existing(tritons, max_batch_size=ROOM),
             "openai": {"engine": "openai", "urls": [one.url for one in routers], "max_batch_size": ROOM},
         }
+        models["openai"]["tokenizer"] = str(tiny_model)  # or a server that is held could be asked to tokenize
         patient = {name: model | {"stall_s": 120, "prefill_stall_s": 120} for name, model in models.items()}
         router = stack.enter_context(serving(patient))  # or a worker that is held could be taken for hung
         found = {one.name: one for one in (Local(router), Triton(router, tritons), OpenAi(router, routers))}
