@@ -38,6 +38,12 @@ def output(*command, **options):
     return run(*command, stdout=subprocess.PIPE, text=True, **options).stdout.strip()
 
 
+def real_path(python):
+    """None if it does not run. A relative path or a pyenv shim would mean something else outside the checkout."""
+    with suppress(OSError, subprocess.CalledProcessError):
+        return output(python, "-c", "import sys; print(sys.executable)", stderr=subprocess.DEVNULL)
+
+
 def private(tools, program):
     """A script that gives the program a network of its own, as MPI opens ports. Workers are reached by Unix socket."""
     script, unshare = tools / f"private-{program}", "unshare -rn" if os.getuid() else "unshare -n"
@@ -146,6 +152,9 @@ def main():
     parser.add_argument("--only", nargs="+", choices=steps, default=steps)
     parser.add_argument("--worker-python", default="python3.12", help="for the trtllm step: Python 3.10 or 3.12")
     options = parser.parse_args()
+    worker_python = real_path(options.worker_python)
+    if "trtllm" in options.only and not worker_python:
+        parser.error(f"{options.worker_python} does not run; give --worker-python the path of a Python 3.10 or 3.12")
     with tempfile.TemporaryDirectory(prefix="check-install-") as folder:
         os.chdir(folder)
         os.environ.pop("PYTHONPATH", None)
@@ -157,7 +166,7 @@ def main():
         wheel = next(Path("dist").resolve().glob("*.whl")).as_uri()
         for step in options.only:
             if step == "trtllm":
-                check_trtllm(wheel, options.worker_python)
+                check_trtllm(wheel, worker_python)
             else:
                 check_install(step, wheel if step == "wheel" else f"git+{CHECKOUT.as_uri()}")
             print(f"{step}: passed", flush=True)
