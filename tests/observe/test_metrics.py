@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -17,7 +16,7 @@ from router.plan import Gpu
 from tests.observe.conftest import HERE, KEY, long_requests, why
 from tests.observe.nvml import pynvml
 from tests.support.gpus import host, use_gpus, uuid
-from tests.support.peers import PEERS
+from tests.support.peers import debian_program
 from tests.support.router import http, wait_for
 
 MONITORING = HERE.parents[1] / "deploy/monitoring"
@@ -40,13 +39,7 @@ def panel_queries():
 
 @pytest.fixture(scope="module")
 def promtool():
-    """Debian's package is only unpacked, since installing it would start a server."""
-    folder = PEERS / "prometheus"
-    search = os.pathsep.join([os.environ["PATH"], str(folder / "usr/bin")])
-    if not shutil.which("promtool", path=search):
-        folder.mkdir(parents=True, exist_ok=True)
-        subprocess.run("apt-get download prometheus && dpkg -x prometheus_*.deb .", shell=True, cwd=folder)
-    path = shutil.which("promtool", path=search) or pytest.skip("promtool is not on PATH, and apt could not fetch it")
+    path = debian_program("prometheus", "usr/bin/promtool")
     return lambda *words, **more: subprocess.run([path, *map(str, words)], capture_output=True, **more)
 
 

@@ -1,26 +1,25 @@
 """Streams that last long, or pass through a proxy."""
 
 import json
-import shutil
 import subprocess
 import urllib.request
 
 import pytest
 
+from tests.support.peers import debian_program
 from tests.support.router import free_port, http, serving, sim, wait_for
 from tests.support.triton import joined, open_stream
 
 
-@pytest.mark.skipif(not shutil.which("nginx"), reason="needs NGINX on PATH")
 def test_an_nginx_with_default_buffering_passes_each_token_on_at_once(tiny_model, tmp_path):
-    port = free_port()
+    program, port = debian_program("nginx", "usr/sbin/nginx"), free_port()
     with serving({"tiny": sim(tiny_model, 1, engine_args={"step_s": 0.25})}) as router:
         folders = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
         server = f"server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {router.url}; }} }}"
         (tmp_path / "conf").write_text(
             f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {folders} {server} }}"
         )
-        nginx = subprocess.Popen(["nginx", "-e", "stderr", "-p", tmp_path, "-c", "conf"])
+        nginx = subprocess.Popen([program, "-e", "stderr", "-p", tmp_path, "-c", "conf"])
         try:
             wait_for((tmp_path / "pid").exists)
             assert http(f"http://127.0.0.1:{port}/v2").status == 200

@@ -23,6 +23,17 @@ def from_conda_forge(name, package):
     return _install(name, _create(name, package))
 
 
+def debian_program(package, path):
+    """The one on PATH, or Debian's. That package is only unpacked, since installing it would start a server."""
+    if found := shutil.which(Path(path).name):
+        return found
+    unpack = f"mkdir {package} && cd {package} && apt-get download {package} && dpkg -x *.deb ."
+    try:
+        return _install(package, ["sh", "-c", unpack]) / path
+    except subprocess.CalledProcessError:
+        pytest.skip(f"{Path(path).name} is not on PATH, and apt could not fetch {package}")
+
+
 def python_environment(name, version, *packages):
     """That version of Python from conda-forge, with these packages from PyPI."""
     pip = [PEERS / name / "bin/python", *_PIP_INSTALL, *packages]
@@ -44,6 +55,6 @@ def _install(name, *commands):
                 pytest.skip(f"needs {commands[0][0]}, which installs {name}")
             shutil.rmtree(folder, ignore_errors=True)
             for command in commands:
-                subprocess.run(command, check=True)
+                subprocess.run(command, check=True, cwd=PEERS)
             stamp.write_text(wanted)
     return folder
