@@ -175,6 +175,7 @@ class ServerLimits(Struct, frozen=True, kw_only=True):
     gpu_slots: int | None = None
     max_rank: int | None = None
     reserves_max_tokens: bool = False  # it sets KV cache aside for the longest answer that a request allows
+    gives_ids: bool = False  # a stream has its token ids, if `return_token_ids` asks for them
     version: str = ""
 
 

@@ -19,6 +19,7 @@ class Card(Struct):
     owned_by: str | None = None
     parent: str | None = None
     root: str | None = None
+    gives_token_ids: bool = False  # only a router says so
     # Servers that we do not know use these names too, for values of any type.
     max_model_len: Any = None
     meta: Any = None

@@ -99,12 +99,14 @@ def test_a_router_gives_and_takes_ids_as_vllm_does(own, route):
     assert own.post("/detokenize", {"model": "m", "tokens": [-1]}).status == 400
 
 
-def test_a_router_that_is_too_old_to_give_ids_is_asked_for_usage(router, mocks):
-    with serving({"m": servers(mocks[0])}) as front:
-        mocks[0].set(refuses_ids=True)
-        responses = [ask(front, COMPLETIONS) for _ in range(2)]
-        assert [(text_of(one), counts_of(front, one)) for one in responses] == [(TEXT, (1, 12))] * 2
-    assert ["return_token_ids" in seen["body"] for seen in mocks[0].state["seen"]] == [True, False, False]
+@pytest.mark.parametrize("dialect", ["vllm", "sglang", "trtllm-serve"])
+def test_a_router_is_asked_for_ids_only_if_its_servers_give_them(dialect):
+    """SGLang and trtllm-serve would refuse the request."""
+    with MockServer(dialect) as mock, serving({"m": servers(mock)}) as back, serving({"m": servers(back)}) as front:
+        response = ask(front, CHAT)
+        assert response.status == 200, response.body
+        assert (text_of(response), counts_of(front, response)) == (TEXT, (1, 12))
+        assert [("return_token_ids" in seen["body"]) for seen in mock.state["seen"]] == [dialect == "vllm"]
 
 
 def test_a_client_that_asks_for_ids_gets_each_once(router, mocks):
@@ -302,7 +304,7 @@ def test_a_chat_may_pause_only_where_it_is_sure_to_go_on(router, mocks, without,
     async def takes_ids():
         connection = Connection(mocks[0].url, None)
         call = Transcript(OpenAiCall(CHAT, {"messages": [], "stream": True} | fields, BASE, None))
-        Counts(connection).ask(call, Offer("vllm", [BASE]))
+        Counts(connection).ask(call, Offer("vllm", [BASE], gives_ids=True))
         assert not call.can_pause()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
         connection.close()

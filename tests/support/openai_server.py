@@ -38,7 +38,6 @@ MODE = {
     "stops_at": None,  # the length of prompt and answer at which a stream ends by itself
     "wide": False,  # every two tokens of an answer are one character
     "without": [],  # what an older vLLM lacks: return_token_ids, kv_transfer_params, detokenize
-    "refuses_ids": False,  # as an older router does
     "error_code": 500,  # of an error event
     "drop_reused": False,  # closes a connection at its second request
     "newline": "\n",
@@ -181,9 +180,6 @@ class Mock:
             self.seen = [*self.seen[-999:], {"path": request.path_qs, "body": body, "headers": headers}]
         if self.mode["status"] != 200 or body.get("user") == "provoke-500":
             return refusal(500 if self.mode["status"] == 200 else self.mode["status"], "as told")
-        if self.mode["refuses_ids"] and "return_token_ids" in body:
-            message = "'return_token_ids' cannot be honoured by this server; leave it out"
-            return web.Response(status=400, text=json.dumps({"error": {"message": message}}, separators=(",", ":")))
         try:
             adapter = self.adapter(body)
         except KeyError:

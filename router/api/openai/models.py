@@ -60,4 +60,6 @@ def _model_names(client: Client, pool: Pool) -> list[str]:
 
 def _card(name: str, pool: Pool, parent: str | None) -> dict[str, Any]:
     card = {"id": name, "object": "model", "created": _STARTED_UNIX_S, "owned_by": "trtllm-router", "parent": parent}
+    # A router in front asks for token ids only if this is true, since some servers would refuse its request.
+    card["gives_token_ids"] = all(w.limits or w.server_limits.gives_ids for w in pool.workers.values() if w.load)
     return card | {"max_model_len": min(filter(None, (w.max_seq_len for w in pool.workers.values())), default=None)}

@@ -13,9 +13,7 @@ from router.core.passthrough import CHAT, COMPLETIONS
 from router.model.token_ratio import TokenRatio
 from router.transport.http_client import Connection
 
-_GIVE_IDS = ("vllm", "trtllm-router")
-_GIVE_USAGE = (*_GIVE_IDS, "sglang", "trtllm-serve")  # llama.cpp gives `timings` unasked
-IDS_REFUSED = b'{"error":{"message":"\'return_token_ids\' cannot be honoured'  # by an older router
+_GIVE_USAGE = ("vllm", "trtllm-router", "sglang", "trtllm-serve")  # llama.cpp gives `timings` unasked
 _DETOKENIZE = "/detokenize"
 _TRIAL_IDS = [1, 2, 3]
 _TRIALS: dict[str, dict[str, Any]] = {
@@ -44,7 +42,7 @@ class Counts:
     def ask(self, transcript: Transcript, offer: Offer) -> dict[str, Any]:
         """The fields to add to a request."""
         call, transcript.tokens_per_character = transcript.call, self.answers.value
-        if transcript.resumable and self.gives_ids and offer.kind in _GIVE_IDS:
+        if transcript.resumable and self.gives_ids and offer.gives_ids:
             needed = _TRIALS.keys() & {call.route, _DETOKENIZE if transcript.stops else ""}
             for route in needed - self._trials.keys():
                 self._trials[route] = asyncio.create_task(self._try(route, next(iter(offer.models), "")))

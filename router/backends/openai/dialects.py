@@ -33,6 +33,7 @@ class Offer:
     in_memory: list[str] = field(default_factory=list)  # the models that it can run without loading one
     source: str = ""  # the base model's folder or hub name
     max_seq_len: int | None = None
+    gives_ids: bool = False  # in a streamed chat and a streamed completion
     process: str = ""  # differs after a restart, where the server shows that
     limits: ServerLimits = field(default_factory=ServerLimits)
 
@@ -46,6 +47,7 @@ async def read_offer(connection: Connection, kind: str | None, before: Offer | N
         return Offer(kind)  # the front of trtllm-serve's disaggregated servers lists no models
     cards = _decode("/v1/models", status, body, Listing).data
     offer = Offer(kind or (KINDS.get(cards[0].owned_by or "") if cards else None))
+    offer.gives_ids = offer.kind == "vllm" or (offer.kind == ROUTER and all(card.gives_token_ids for card in cards))
     if models := [card for card in cards if not card.parent]:
         offer.models = [card.id for card in models]
         offer.in_memory = [card.id for card in models if card.in_memory]

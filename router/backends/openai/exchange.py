@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from router.backends.base import Attempt
-from router.backends.openai.counts import IDS_REFUSED, Counts
+from router.backends.openai.counts import Counts
 from router.backends.openai.dialects import translate
 from router.backends.openai.events import Relay, ServerError
 from router.backends.openai.health import Health
@@ -82,8 +82,8 @@ class OpenAiExchange(Exchange):
         headers = [*call.headers, ("x-request-id", request.caller.request_id)]
         to_load = adapter if adapter and adapter.weights and offer.kind == "vllm" else None
         del transcript.ids[transcript.sent_ids :]
+        call.ending = None
         for again in (False, True):
-            call.ending = None
             if to_load:
                 await loader.load(to_load)
             fields = given | counts.ask(transcript, offer)
@@ -93,16 +93,11 @@ class OpenAiExchange(Exchange):
             body = write_form(fields) if call.form else (to_json(fields) if call.unread is None else call.unread,)
             path = call.route + call.query
             wire = self._wire = await connection.send(call.method, path, headers, *body, once=not request.movable)
-            if wire.status == 404 and to_load and not again:
-                loader.forget(fields["model"])  # it has restarted, and lost the adapter
-                continue
-            kind = Relay if call.route in OPENAI_STREAMS else OtherRelay
-            try:
-                return await self._answer(attempt, transcript, wire, kind(attempt, transcript, fields, rest))
-            except RequestError:
-                if again or not (call.ending or b"").startswith(IDS_REFUSED):
-                    raise
-                counts.gives_ids = False
+            if again or not to_load or wire.status != 404:
+                break
+            loader.forget(fields["model"])  # it has restarted, and lost the adapter
+        kind = Relay if call.route in OPENAI_STREAMS else OtherRelay
+        await self._answer(attempt, transcript, wire, kind(attempt, transcript, fields, rest))
 
     async def _answer(self, attempt: Attempt, transcript: Transcript, wire: Wire, relay: Relay) -> None:
         (connection, health, _, counts), call, status = self._server, transcript.call, wire.status

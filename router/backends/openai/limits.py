@@ -78,6 +78,7 @@ def _from_vllm(metrics: str, max_seq_len: int | None) -> ServerLimits:
         max_seq_len=max_seq_len,
         prefix_cache='enable_prefix_caching="False"' not in cache if cache else None,
         gpu_slots=_label(adapters[0], "max_lora") * max(1, len(engines)) if adapters else None,
+        gives_ids=True,
     )
 
 

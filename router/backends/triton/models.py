@@ -57,6 +57,7 @@ async def read_limits(channel: Channel, names: Collection[str]) -> ServerLimits:
         max_seq_len=shape.max_seq_len if shape else None,
         prefix_cache=engine.flag("enable_kv_cache_reuse"),
         max_rank=min(filter(None, ranks), default=None),
+        gives_ids=True,
     )
 
 
