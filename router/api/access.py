@@ -51,20 +51,10 @@ class Client:
         self.headers = headers  # by lower-case name
         self.response_headers: dict[str, str] = {}  # for its HTTP response, even an error
         self._allowance = allowance
-        self._key = allowance.key if allowance else None
+        key = self._key = allowance.key if allowance else None
+        self.tenant, self.has_key = key.tenant if key else "", key is not None
+        self.has_adapter_list = key is not None and key.adapters is not None
         self._called = ""
-
-    @property
-    def tenant(self) -> str:
-        return self._key.tenant if self._key else ""
-
-    @property
-    def has_key(self) -> bool:
-        return self._key is not None
-
-    @property
-    def has_adapter_list(self) -> bool:
-        return self._key is not None and self._key.adapters is not None
 
     def passed_headers(self, *also_dropped: str) -> list[tuple[str, Any]]:
         """For a server, which must get neither the router's key nor a priority that the key does not allow."""

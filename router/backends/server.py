@@ -1,7 +1,6 @@
 """What the backends of existing servers share: a task for each attempt, and one way to end it."""
 
 import asyncio
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -10,12 +9,9 @@ from typing import Any
 from router.backends.base import Attempt, Backend, Watcher
 from router.backends.watchdog import Phase, Watchdog
 from router.config.schema import Model
-from router.core.errors import Code, Lost, RequestError
-from router.core.messages import Hello
+from router.core.errors import Code, Lost, RequestError, for_client
 from router.core.request import Generate
 from router.model.language import LanguageModel, no_tokenizer
-
-log = logging.getLogger(__name__)
 
 
 class Unable(RequestError):
@@ -25,13 +21,13 @@ class Unable(RequestError):
 class Exchange(ABC):
     """One attempt on one server."""
 
-    def __init__(self, attempt: Attempt, running: dict[Attempt, Exchange]) -> None:
+    def __init__(self, attempt: Attempt, health: ServerHealth) -> None:
         self.attempt = attempt
         self.phase = Phase.UNSEEN
         self.model = ""  # the server's, where it has several that can fail apart
         self.over = False
-        self._running = running
-        running[attempt] = self
+        self._running = health.running
+        self._running[attempt] = self
         self._task = asyncio.create_task(self._serve())
 
     @abstractmethod
@@ -64,20 +60,18 @@ class Exchange(ABC):
             self.end()
         except Unable as unable:
             self.end(Lost(unable.message, suspect=False) if self.attempt.move_on() else unable)
-        except (Lost, RequestError) as error:
-            self.end(error)
-        except Exception:  # its lease must end, whatever happened
-            log.exception("a request to a server failed")
-            self.end(RequestError(Code.INTERNAL, "the router failed on this request; its log says why"))
+        except Lost as lost:
+            self.end(lost)
+        except Exception as error:  # its lease must end, whatever happened
+            self.end(for_client(error))
 
 
 class ServerHealth(Watchdog):
     """A watchdog for a server, which must be asked how it is."""
 
-    def __init__(self, watcher: Watcher, settings: Model, running: dict[Attempt, Exchange]) -> None:
-        super().__init__(watcher, settings, lambda: [exchange.phase for exchange in running.values()])
-        self.returns = 0  # how often it has come into service
-        self._running = running
+    def __init__(self, watcher: Watcher, settings: Model) -> None:
+        super().__init__(watcher, settings, lambda: [exchange.phase for exchange in self.running.values()])
+        self.running: dict[Attempt, Exchange] = {}
         self._side_checks: dict[object, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
@@ -86,10 +80,6 @@ class ServerHealth(Watchdog):
         finally:
             for task in self._side_checks.values():
                 task.cancel()
-
-    def up(self, hello: Hello | None = None) -> None:
-        self.returns += self.state != "up"
-        super().up()
 
     async def _keep_probing(self) -> None:
         raise NotImplementedError
@@ -109,23 +99,19 @@ class ServerBackend(Backend):
     health: ServerHealth
 
     def __init__(self) -> None:
-        self.running: dict[Attempt, Exchange] = {}
         self._language_models: dict[str, tuple[int, asyncio.Task[LanguageModel]]] = {}
 
     def cancel(self, attempt: Attempt) -> None:
-        if exchange := self.running.get(attempt):
+        if exchange := self.health.running.get(attempt):
             exchange.cancel()
 
     async def language_model(self, model: str) -> LanguageModel:
         """Asked once, and again after an outage, since the server may come back with another model."""
         returns, task = self._language_models.get(model, (0, None))
-        if not task or returns != self.health.returns or (task.done() and (task.cancelled() or task.exception())):
+        if not task or returns != self.health.returns or (task.done() and task.exception()):
             task = asyncio.create_task(self._read_language_model(model))
             self._language_models[model] = self.health.returns, task
-        try:
-            return await asyncio.shield(task)
-        except Lost as lost:
-            raise RequestError(Code.UNAVAILABLE, f"a server failed when asked about its model: {lost}") from None
+        return await asyncio.shield(task)
 
     async def language_model_for(self, body: Generate) -> LanguageModel:
         """Raises Unable unless the prompt's ids mean to this server what they meant to the API."""

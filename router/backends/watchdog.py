@@ -24,6 +24,7 @@ class Watchdog:
     def __init__(self, watcher: Watcher, settings: Model, phases: Callable[[], list[Phase]]) -> None:
         """`phases` gives those of the running requests, the oldest first."""
         self.state: Literal["starting", "up", "paused", "down"] = "starting"  # as the watcher was last told
+        self.returns = 0  # how often it has come into service
         self.progressed = False  # since the last check
         self._watcher = watcher
         self._settings = settings
@@ -36,7 +37,7 @@ class Watchdog:
 
     def up(self, hello: Hello | None = None) -> None:
         if self.state != "up":
-            self.state = "up"
+            self.state, self.returns = "up", self.returns + 1
             self._watcher.up(hello)
 
     def pause(self, reason: str) -> None:

@@ -54,9 +54,10 @@ def plan_tools(chat: Chat, template: ChatTemplate) -> ToolUse | None:
         schema = _calls_schema(list(functions.values()), parallel)
         return ToolUse(partial(CallFinder, Style.JSON, functions, parallel), _guide(schema))
     style = style_of(template.source)
+    guided = bool(chat.response_format and chat.response_format.get("type") != "text")
     obstacles = {
         "this model writes calls in a form that the router cannot read": style is None,
-        "'response_format' would leave the model no way to call a tool": chat.guided,
+        "'response_format' would leave the model no way to call a tool": guided,
         "no guide holds the model to a tool that is 'strict'": any(one.strict for one in functions.values()),
     }
     for obstacle, found in obstacles.items():

@@ -1,5 +1,6 @@
 """The two kinds of error that a user sees, and the one that leads to a retry."""
 
+import logging
 from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import Enum
@@ -48,6 +49,14 @@ class Lost(Exception):
 
 def invalid(message: str) -> RequestError:
     return RequestError(Code.INVALID_ARGUMENT, message)
+
+
+def for_client(error: Exception) -> RequestError:
+    """Any other exception is a bug of ours, so it is logged, and the client learns nothing of it."""
+    if isinstance(error, RequestError):
+        return error
+    logging.getLogger("router").error("a request failed", exc_info=error)
+    return RequestError(Code.INTERNAL, "the router failed on this request; its log says why")
 
 
 def quote(value: object, limit: int = 80) -> str:

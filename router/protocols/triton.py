@@ -11,10 +11,12 @@ STATUS_HEADER = "triton_grpc_error"  # with it, a model's error ends a stream wi
 
 
 class TritonServer(Protocol):
+    """A Triton backend has one as its `health`."""
+
     index: list[pb.RepositoryIndexResponse.ModelIndex]
     is_router: bool
 
-    async def ask(self, method: str, timeout_s: float, **fields: Any) -> Any:
+    async def ask(self, method: str, *, timeout_s: float, **fields: Any) -> Any:
         """Makes a unary call. Every failure is a ServerError."""
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from router.api.openai.fields import ChatFields, CompletionFields
+from router.api.openai.fields import FIELD_NAMES, ChatFields, CompletionFields
 from router.model.tokenizer import find_tokenizer, load_tokenizer
 from tests.openai_api.support import HELLO, WEATHER, sdk
 
@@ -171,7 +171,7 @@ def test_any_json_gives_a_result_or_a_clean_refusal(router, route, kind, data):
     body = data.draw(st.sampled_from(bases)) | BODIES[route] | {"max_tokens": 2}
     if route == CHAT:
         body["messages"] = data.draw(st.just(HELLO) | MESSAGES)
-    changes = st.dictionaries(st.sampled_from(kind.__struct_fields__), SCALARS | VALUES, min_size=1, max_size=2)
+    changes = st.dictionaries(st.sampled_from(sorted(FIELD_NAMES[kind])), SCALARS | VALUES, min_size=1, max_size=2)
     body = data.draw(VALUES) if data.draw(st.integers(0, 9)) == 9 else body | data.draw(changes)
     response = router.post(route, json.dumps(body).encode())
     if response.status != 200:

@@ -1,10 +1,10 @@
 """The KServe API, whatever carries it."""
 
 import asyncio
-import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from tritonclient.grpc import service_pb2 as pb
 
@@ -14,12 +14,10 @@ from router.api.kserve.base import Inference, KServeModel, Running, unknown_mode
 from router.api.kserve.generate import GenerateModel
 from router.api.kserve.passthrough import PassthroughModel
 from router.api.kserve.reply import WORKER, Reply
-from router.core.errors import Code, RequestError, invalid, quote
+from router.core.errors import Code, RequestError, for_client, invalid, quote
 from router.core.request import Caller
 from router.dispatch.pool import Pool
 from router.dispatch.service import Target
-
-log = logging.getLogger(__name__)
 
 SERVER_METADATA = pb.ServerMetadataResponse(
     name="trtllm-router",
@@ -70,16 +68,16 @@ class Endpoint:
             model, target = self.model(client, request.model_name)
             if _asks_to_stop(request):
                 inference = Inference(request, target, client, Caller(tenant=client.tenant), reply)
-                call.task = asyncio.create_task(
-                    self._stop(call, model, inference, self._find(client, request.id, origin))
-                )
+                stop = partial(_stop, model, inference, self._find(client, request.id, origin))
+                call.task = asyncio.create_task(self._start(call, reply, stop))
                 return call
             timeout_s = min(origin.timeout_s(), (_count(request, "timeout") or math.inf) / 1e6)
             caller = client.caller(request.id, _count(request, "priority"), timeout_s)
             if WORKER in request.parameters:
                 caller.worker = request.parameters[WORKER].string_param
             call.request_id = caller.request_id
-            call.task = asyncio.create_task(self._start(call, model, Inference(request, target, client, caller, reply)))
+            start = partial(model.start, Inference(request, target, client, caller, reply))
+            call.task = asyncio.create_task(self._start(call, reply, start))
             if request.id:
                 self._register((client.tenant, request.id), call)
         except RequestError as error:
@@ -87,20 +85,12 @@ class Endpoint:
             reply.end(error)
         return call
 
-    async def _start(self, call: Call, model: KServeModel, inference: Inference) -> None:
+    async def _start(self, call: Call, reply: Reply, start: Callable[[], Awaitable[Running | None]]) -> None:
         try:
-            call.running = await model.start(inference)
+            call.running = await start()
         except Exception as error:
-            self.gate.refused(refusal := _for_client(error))
-            inference.reply.end(refusal)
-
-    async def _stop(self, call: Call, model: KServeModel, inference: Inference, victim: Call | None) -> None:
-        try:
-            if victim and victim.task:
-                await asyncio.wait([victim.task])
-            call.running = await model.stop(inference, victim.running if victim else None)
-        except Exception as error:
-            inference.reply.end(_for_client(error))
+            self.gate.refused(refusal := for_client(error))
+            reply.end(refusal)
 
     def _register(self, key: tuple[str, str], call: Call) -> None:
         def forget() -> None:
@@ -118,6 +108,12 @@ class Endpoint:
 
     def _models(self, client: Client) -> list[KServeModel]:
         return [_model(pool, client) for pool in client.service.pools.values() if client.may_use(pool.name)]
+
+
+async def _stop(model: KServeModel, inference: Inference, victim: Call | None) -> Running | None:
+    if victim and victim.task:
+        await asyncio.wait([victim.task])
+    return await model.stop(inference, victim.running if victim else None)
 
 
 def _model(pool: Pool, client: Client) -> KServeModel:
@@ -169,10 +165,3 @@ def _count(request: pb.ModelInferRequest, name: str) -> int:
     if parameter.WhichOneof("parameter_choice") not in ("int64_param", "uint64_param") or parameter.int64_param < 0:
         raise invalid(f"the parameter '{name}' must be a whole number, 0 or above")
     return int(parameter.int64_param or parameter.uint64_param)
-
-
-def _for_client(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    log.error("a request could not be started", exc_info=error)
-    return RequestError(Code.INTERNAL, "the router failed on this request; its log says why")

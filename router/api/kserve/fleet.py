@@ -42,21 +42,21 @@ class Fleet:
         self._known, self.sequences = _memory[pool]
 
     def servers(self, model: str = "") -> list[TritonServer]:
-        return cast(list[TritonServer], self._pool.backends(model))
+        return list(map(_server, self._pool.backends(model)))
 
     async def ask(self, method: str, model: str, version: str) -> Any:
         """The first answer."""
         refusal = None
         for server in self.servers(model):
             try:
-                return await server.ask(method, _TIMEOUT_S, name=model, version=version)
+                return await server.ask(method, timeout_s=_TIMEOUT_S, name=model, version=version)
             except ServerError as error:
                 refusal = refusal if error.code in _UNANSWERED else error
         raise refusal or self._pool.unavailable()
 
     async def ask_all(self, method: str, model: str, version: str) -> list[Any]:
         """Every answer; an error only if there is none."""
-        asks = (one.ask(method, _TIMEOUT_S, name=model, version=version) for one in self.servers(model))
+        asks = (one.ask(method, timeout_s=_TIMEOUT_S, name=model, version=version) for one in self.servers(model))
         results = await asyncio.gather(*asks, return_exceptions=True)
         if answers := [result for result in results if isinstance(result, Message)]:
             return answers
@@ -92,7 +92,7 @@ class Fleet:
         """A version is ready if it is on any server that is."""
         merged: dict[tuple[str, str], Any] = {}
         for worker in self._pool.workers.values():
-            for entry in cast(TritonServer, worker.backend).index if worker.backend else ():
+            for entry in _server(worker.backend).index if worker.backend else ():
                 if entry.state == "READY" and worker.state != "ready":
                     state = {"state": "UNAVAILABLE", "reason": "no server that has it is ready"}
                     entry = pb.RepositoryIndexResponse.ModelIndex(name=entry.name, version=entry.version, **state)
@@ -100,6 +100,10 @@ class Fleet:
                     merged[entry.name, entry.version] = entry
         versioned = {name for name, version in merged if version}
         return (entry for (name, version), entry in merged.items() if version or name not in versioned)
+
+
+def _server(backend: Any) -> TritonServer:
+    return cast(TritonServer, backend.health)
 
 
 def _add(total: Any, part: Any) -> None:

@@ -1,12 +1,13 @@
 """Triton's HTTP routes: KServe v2 with binary tensors, `generate` and `generate_stream`."""
 
 import re
+from abc import abstractmethod
 
 from tritonclient.grpc import service_pb2 as pb
 
 from router.api.access import REQUEST_ID_HEADER, WORKER_HEADER, Client
 from router.api.kserve import json_forms
-from router.api.kserve.endpoint import SERVER_METADATA, Call, Endpoint, Origin, not_offered
+from router.api.kserve.endpoint import SERVER_METADATA, Endpoint, Origin, not_offered
 from router.api.kserve.json_forms import BinaryChoice, write_generate, write_message
 from router.api.kserve.reply import WORKER, Reply
 from router.core.errors import Code, RequestError, invalid, quote
@@ -99,8 +100,9 @@ class HttpApi:
             reply = _GenerateReply() if action == "generate" else _EventsReply()
         call = self._endpoint.call(request, reply, Origin(http.headers, http.transport))
         request = None  # it may be large, and the answer long
+        reply.headers[REQUEST_ID_HEADER] = call.request_id
         try:
-            return await reply.respond(http, call)
+            return await reply.respond(http)
         finally:
             call.close()
 
@@ -110,16 +112,17 @@ class _HttpReply(Reply):
 
     def __init__(self) -> None:
         super().__init__(Outbox())
-        self._headers = {"content-type": "application/json"}
+        self.headers = {"content-type": "application/json"}
 
-    async def respond(self, http: HttpRequest, call: Call) -> Response | None:
-        return Response(await self.outbox.next() or b"", 200, self._all_headers(call).items())
+    async def respond(self, http: HttpRequest) -> Response | None:
+        return Response(await self.outbox.next() or b"", 200, self.headers.items())
 
-    def _name_worker(self, response: pb.ModelInferResponse) -> None:
-        self._headers[WORKER_HEADER] = response.parameters[WORKER].string_param
+    def encode(self, response: pb.ModelInferResponse) -> bytes:
+        self.headers[WORKER_HEADER] = response.parameters[WORKER].string_param
+        return self._body(response)
 
-    def _all_headers(self, call: Call) -> dict[str, str]:
-        return self._headers | {REQUEST_ID_HEADER: call.request_id}
+    @abstractmethod
+    def _body(self, response: pb.ModelInferResponse) -> bytes: ...
 
 
 class _InferReply(_HttpReply):
@@ -129,27 +132,24 @@ class _InferReply(_HttpReply):
         super().__init__()
         self._binary = binary
 
-    def encode(self, response: pb.ModelInferResponse) -> bytes:
-        self._name_worker(response)
+    def _body(self, response: pb.ModelInferResponse) -> bytes:
         header, raws = json_forms.write_infer(response, self._binary)
         if raws:
-            self._headers |= {_HEADER_LENGTH: str(len(header)), "content-type": "application/octet-stream"}
+            self.headers |= {_HEADER_LENGTH: str(len(header)), "content-type": "application/octet-stream"}
         return b"".join([header, *raws])
 
 
 class _GenerateReply(_HttpReply):
     route = "generate"
 
-    def encode(self, response: pb.ModelInferResponse) -> bytes:
-        self._name_worker(response)
+    def _body(self, response: pb.ModelInferResponse) -> bytes:
         return to_json(write_generate(response))
 
 
 class _EventsReply(_HttpReply):
     route, single = "generate_stream", False
 
-    def encode(self, response: pb.ModelInferResponse) -> bytes:
-        self._name_worker(response)
+    def _body(self, response: pb.ModelInferResponse) -> bytes:
         return event(write_generate(response))
 
     def template(self, response: pb.ModelInferResponse) -> Template:
@@ -157,9 +157,9 @@ class _EventsReply(_HttpReply):
         del body[name]
         return event_template(event(body | {name: ""}))
 
-    async def respond(self, http: HttpRequest, call: Call) -> Response | None:
+    async def respond(self, http: HttpRequest) -> Response | None:
         first = await self.outbox.next()
-        headers = (self._all_headers(call) | EVENT_STREAM_HEADERS).items()
+        headers = (self.headers | EVENT_STREAM_HEADERS).items()
         return await stream(http, headers, first, self.outbox, lambda error: event({"error": error.message}))
 
 

@@ -1,6 +1,7 @@
 """Triton's JSON bodies, to and from its gRPC messages."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -16,6 +17,7 @@ from router.protocols.tensors import DTYPES, add_input, pack, unpack
 from router.transport.web import parse_json
 
 Size = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+BinaryChoice = Mapping[str, bool]  # for any output, whether the client wants it as bytes after the JSON
 
 
 class _Tensor(Struct):
@@ -33,20 +35,10 @@ class _Infer(Struct):
     outputs: Annotated[list[_Tensor], Meta(max_length=4096)] = []
 
 
-class BinaryChoice:
-    """Which outputs the client wants as bytes after the JSON."""
-
-    def __init__(self, body: _Infer) -> None:
-        self._default = bool(body.parameters.pop("binary_data_output", False))
-        self._chosen = {one.name: bool(one.parameters.pop("binary_data", self._default)) for one in body.outputs}
-
-    def __contains__(self, name: str) -> bool:
-        return self._chosen.get(name, self._default)
-
-
 def read_infer(request: pb.ModelInferRequest, header: bytes, binary: memoryview, any_length: bool) -> BinaryChoice:
     body: _Infer = parse_json(header, _Infer, any_length)
-    choice, request.id = BinaryChoice(body), body.id
+    request.id, default = body.id, bool(body.parameters.pop("binary_data_output", False))
+    chosen = {one.name: bool(one.parameters.pop("binary_data", default)) for one in body.outputs}
     _set_parameters(request.parameters, body.parameters)
     for tensor in body.inputs:
         size = tensor.parameters.pop("binary_data_size", None)
@@ -64,7 +56,7 @@ def read_infer(request: pb.ModelInferRequest, header: bytes, binary: memoryview,
         raise invalid(f"the body has {len(binary)} more bytes than its inputs' binary_data_size add up to")
     for tensor in body.outputs:
         _set_parameters(request.outputs.add(name=tensor.name).parameters, tensor.parameters)
-    return choice
+    return defaultdict(lambda: default, chosen)
 
 
 def write_infer(response: pb.ModelInferResponse, binary: BinaryChoice) -> tuple[bytes, list[bytes]]:
@@ -72,7 +64,7 @@ def write_infer(response: pb.ModelInferResponse, binary: BinaryChoice) -> tuple[
     outputs, raws = [], []
     for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
         output = {"name": tensor.name, "datatype": tensor.datatype, "shape": list(tensor.shape)}
-        if tensor.name in binary:
+        if binary[tensor.name]:
             output["parameters"] = {"binary_data_size": len(raw)}
             raws.append(raw)
         else:

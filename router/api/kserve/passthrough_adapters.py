@@ -17,10 +17,8 @@ _RANKS = {"lora_name": 0, "lora_task_id": 0, "lora_weights": 2, "lora_config": 2
 
 
 def batch_of(request: pb.ModelInferRequest, signature: Signature) -> tuple[int, ...]:
-    if not signature.batched:
-        return ()
     rows = next((tensor.shape[0] for tensor in request.inputs if tensor.shape), 1)
-    return (rows,)
+    return (rows,) if signature.batched else ()
 
 
 async def settle_adapter(inference: Inference, signature: Signature, renamed: dict[str, str]) -> Adapter | None:

@@ -11,8 +11,6 @@ from router.core.errors import invalid, quote
 from router.core.json import convert
 from router.core.request import MOST_SEQUENCES
 
-MOST_MESSAGES = 16_384
-
 # These label a request, or hint at how to serve it, and cannot change its answer.
 _HARMLESS = frozenset(
     {"user", "metadata", "safety_identifier", "service_tier", "prediction"}
@@ -104,24 +102,17 @@ class CompletionFields(Fields, kw_only=True):
 
 
 class ChatFields(Fields, kw_only=True):
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    chat: Chat  # its fields stand beside the others in the request
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Annotated[list[dict[str, Any]], Meta(max_length=MOST_WORDS)] = []
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    documents: list[dict[str, Any]] | None = None
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
     add_special_tokens: bool = False  # the template writes them
     kv_transfer_params: GivenIds | None = None  # vLLM's way to give a chat's prompt as token ids
 
-    def chat(self) -> Chat:
-        given = {name: getattr(self, name) for name in Chat.__struct_fields__ if name != "guided"}
-        return Chat(**given, guided=bool(self.response_format and self.response_format.type != "text"))
+
+FIELD_NAMES: dict[type, set[str]] = {
+    CompletionFields: {*CompletionFields.__struct_fields__},
+    ChatFields: {*ChatFields.__struct_fields__, *Chat.__struct_fields__} - {"chat"},
+}
 
 
 def read_fields[F: Fields](body: dict[str, Any], kind: type[F]) -> F:
@@ -130,10 +121,12 @@ def read_fields[F: Fields](body: dict[str, Any], kind: type[F]) -> F:
     for name, value in body.items():
         if value is None or name in _HARMLESS:
             continue
-        if name in kind.__struct_fields__:
+        if name in FIELD_NAMES[kind]:
             given[name] = value
         elif value != _OFF.get(name):
             raise invalid(f"{quote(name)} cannot be honoured by this server; leave it out")
+    if kind is ChatFields:
+        given["chat"] = convert(given, Chat, "the request")
     fields = convert(given, kind, "the request")
     if fields.stream_options.include_obfuscation:
         raise invalid("'stream_options.include_obfuscation' cannot be honoured by this server; leave it out")

@@ -88,7 +88,7 @@ async def _start(
 async def _chat(fields: ChatFields, generator: Generator, sampling: Sampling, size_bytes: int) -> Prompts:
     """Also changes `sampling` as the tools need."""
     assert generator.language.tokenizer  # only OpenAI servers may lack one, and their chats pass through
-    text, tools = await render_for(generator.language.tokenizer, fields.chat(), size_bytes)
+    text, tools = await render_for(generator.language.tokenizer, fields.chat, size_bytes)
     if tools:
         sampling.guide = tools.guide
         sampling.skip_special_tokens = not tools.needs_special_tokens

@@ -53,7 +53,7 @@ def names_for_messages(fields: CompletionFields | ChatFields) -> dict[str, str]:
         names["max_tokens"] = "max_completion_tokens"
     if isinstance(fields, ChatFields):
         names |= {"prompt": "messages", "logprobs": "top_logprobs" if fields.top_logprobs else "logprobs"}
-        if fields.tool_choice not in ("none", "auto"):
+        if fields.chat.tool_choice not in ("none", "auto"):
             names["guide"] = "tool_choice"
     return names
 

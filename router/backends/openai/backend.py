@@ -27,7 +27,7 @@ class OpenAiBackend(ServerBackend):
         super().__init__()
         connection = Connection(address, plan.settings.api_key)
         loader = Loader(connection)
-        self.health: Health = Health(connection, watcher, plan.settings, loader, self.running)
+        self.health: Health = Health(connection, watcher, plan.settings, loader)
         self._server = Server(connection, self.health, loader, Counts(connection))
         self._settings = plan.settings
 
@@ -47,7 +47,7 @@ class OpenAiBackend(ServerBackend):
         if isinstance(attempt.request.body, Generate):
             GenerateExchange(attempt, self, self._server)
         else:
-            OpenAiExchange(attempt, self.running, self._server)
+            OpenAiExchange(attempt, self._server)
 
     async def try_adapter(self, adapter: Adapter) -> bool:
         if self.health.offer.kind == "vllm" and adapter.is_peft:

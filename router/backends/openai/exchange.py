@@ -36,8 +36,8 @@ class Server(NamedTuple):
 
 
 class OpenAiExchange(Exchange):
-    def __init__(self, attempt: Attempt, running: dict[Attempt, Exchange], server: Server) -> None:
-        super().__init__(attempt, running)
+    def __init__(self, attempt: Attempt, server: Server) -> None:
+        super().__init__(attempt, server.health)
         self.phase = Phase.PREFILL if attempt.request.watched else Phase.UNSEEN
         self._server = server
         self._wire: Wire | None = None

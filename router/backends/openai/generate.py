@@ -14,21 +14,14 @@ from router.model.text_answer import TextAnswer
 from router.protocols.completions import Choice, Unsupported, completion_fields, decode_event, error_in
 
 
-class Completion:
-    """The progress of a Generate."""
+class Completion(Transcript):
+    """The progress of a Generate. Its call has no fields until a server is chosen, since each kind takes its own."""
 
     def __init__(self, body: Generate) -> None:
         headers = [(name, value) for name, value in body.headers if isinstance(value, str) and value.isprintable()]
-        call = OpenAiCall(COMPLETIONS, {}, body.model, NO_READER, headers=headers, exact=bool(body.model))
-        call.check_adapter = body.check_adapter
-        self.transcript = Transcript(call)
+        super().__init__(OpenAiCall(COMPLETIONS, {}, body.model, NO_READER, headers=headers, exact=bool(body.model)))
+        self.call.check_adapter = body.check_adapter
         self.answer = TextAnswer(body.sampling)
-
-    def can_resume(self) -> bool:
-        return self.transcript.can_resume()
-
-    def can_pause(self) -> bool:
-        return self.transcript.can_pause()
 
 
 class _Stopped(Exception):
@@ -39,14 +32,14 @@ class GenerateExchange(OpenAiExchange):
     """It stands between the relay and the request, so the relay takes it for the Attempt."""
 
     def __init__(self, attempt: Attempt, backend: ServerBackend, server: Server) -> None:
-        super().__init__(attempt, backend.running, server)
+        super().__init__(attempt, server)
         self.request, self.count_prompt, self.move_on = attempt.request, attempt.count_prompt, attempt.move_on
         self._backend, self._body = backend, cast(Generate, attempt.request.body)
         self._answer_so_far: TextAnswer = attempt.progress.answer
         self._last: Delta | None = None  # it waits for the server's final count
 
     async def run(self) -> None:
-        transcript = await self._prepare(self.attempt.progress)
+        await self._prepare(transcript := self.attempt.progress)
         try:
             await self.relay(cast(Attempt, self), transcript)
         except _Stopped:
@@ -66,8 +59,8 @@ class GenerateExchange(OpenAiExchange):
                 event = decode_event(line[5:])
                 self._add(event.choices[0] if event.choices else Choice(), event.tokens)
 
-    async def _prepare(self, progress: Completion) -> Transcript:
-        body, sampling, transcript = self._body, self._body.sampling, progress.transcript
+    async def _prepare(self, transcript: Transcript) -> None:
+        body, sampling = self._body, self._body.sampling
         language, kind = await self._backend.language_model_for(body), self._server.health.offer.kind or ""
         for field in sampling.features(language.limits.refused):  # the API may have asked another kind of server
             self._refuse(field, language.limits.refused[field])
@@ -76,9 +69,8 @@ class GenerateExchange(OpenAiExchange):
             transcript.call.fields = completion_fields(kind, body.prompt.tolist(), sampling, own_end, body.needs_ids)
         except Unsupported as error:
             self._refuse(*error.args)
-        if not transcript.begun:  # its fields decide whether it can be resumed
-            progress.transcript = Transcript(transcript.call, failed_once=transcript.failed_once)
-        return progress.transcript
+        if not transcript.begun:
+            transcript.read_fields()
 
     def _add(self, choice: Choice, count: int | None) -> None:
         if choice.finish_reason not in (None, "stop", "length"):

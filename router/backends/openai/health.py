@@ -3,11 +3,11 @@
 import asyncio
 from contextlib import suppress
 
-from router.backends.base import Attempt, Watcher
+from router.backends.base import Watcher
 from router.backends.openai.dialects import Offer, read_offer
 from router.backends.openai.limits import read_limits
 from router.backends.openai.loader import Loader
-from router.backends.server import Exchange, ServerHealth
+from router.backends.server import ServerHealth
 from router.backends.watchdog import CHECK_S, Phase
 from router.config.schema import Model
 from router.core.errors import Lost
@@ -22,15 +22,8 @@ _LIMITS_S = 5.0
 
 
 class Health(ServerHealth):
-    def __init__(
-        self,
-        connection: Connection,
-        watcher: Watcher,
-        settings: Model,
-        loader: Loader,
-        running: dict[Attempt, Exchange],
-    ) -> None:
-        super().__init__(watcher, settings, running)
+    def __init__(self, connection: Connection, watcher: Watcher, settings: Model, loader: Loader) -> None:
+        super().__init__(watcher, settings)
         self.offer = Offer()
         self._connection = connection
         self._loader = loader

@@ -40,6 +40,9 @@ class Transcript:
     usage: Usage | None = None
 
     def __post_init__(self) -> None:
+        self.read_fields()
+
+    def read_fields(self) -> None:
         call, fields = self.call, self.call.fields
         one_stream = call.route in (COMPLETIONS, CHAT) and call.answers == 1 and bool(fields.get("stream"))
         self.extendable = one_stream and is_extendable(fields) and sum(map(len, self.stops)) <= _MOST_STOP_CHARACTERS

@@ -1,9 +1,5 @@
 """One server that speaks Triton's gRPC protocol: Triton itself, or another router."""
 
-from typing import Any
-
-from tritonclient.grpc import service_pb2 as pb
-
 from router.adapters.catalogue import Catalogue
 from router.backends.base import Attempt, Progress, Watcher
 from router.backends.server import ServerBackend
@@ -13,7 +9,6 @@ from router.backends.triton.health import Health
 from router.backends.triton.lora import LoraCache
 from router.backends.triton.models import read_language_model
 from router.backends.triton.resume import IdsSent
-from router.core.errors import Lost
 from router.core.request import Generate, Request
 from router.model.language import LanguageModel
 from router.plan import ModelPlan
@@ -21,40 +16,26 @@ from router.transport.grpc_channel import Channel
 
 
 class TritonBackend(ServerBackend):
-    """To the KServe API, this is a TritonServer."""
-
     def __init__(self, address: str, watcher: Watcher, plan: ModelPlan, catalogue: Catalogue) -> None:
         super().__init__()
         settings = self._settings = plan.settings
         self.channel = Channel(address, settings)
-        self.health: Health = Health(self.channel, watcher, settings, plan.name, self.running)
+        self.health: Health = Health(self.channel, watcher, settings, plan.name)
         self.lora = LoraCache(catalogue, settings.adapters.host_slots if settings.adapters else None)
-
-    @property
-    def index(self) -> list[pb.RepositoryIndexResponse.ModelIndex]:
-        return self.health.index
-
-    @property
-    def is_router(self) -> bool:
-        return self.health.is_router
 
     @staticmethod
     def begin(request: Request) -> Progress:
         return ServerBackend.begin(request) if isinstance(request.body, Generate) else IdsSent(request)
 
-    async def ask(self, method: str, timeout_s: float, **fields: Any) -> Any:
-        return await self.channel.ask(method, timeout_s, **fields)
-
     async def run(self) -> None:
         try:
             await self.health.run()
         finally:
-            for exchange in list(self.running.values()):
-                exchange.cancel(Lost("it was removed", suspect=False))
+            self.health.abandon("it was removed")
             await self.channel.close()
 
     def start(self, attempt: Attempt) -> None:
-        parts = attempt, self.running, self.channel, self.health, self.lora
+        parts = attempt, self.channel, self.health, self.lora
         if isinstance(attempt.request.body, Generate):
             GenerateExchange(self.language_model_for, *parts)
         else:

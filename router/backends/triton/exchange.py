@@ -30,10 +30,8 @@ _DOUBTFUL = (Code.UNAVAILABLE, Code.NOT_FOUND, Code.CANCELLED, Code.UNKNOWN, Cod
 
 
 class TritonExchange(Exchange):
-    def __init__(
-        self, attempt: Attempt, running: dict[Attempt, Exchange], channel: Channel, health: Health, lora: LoraCache
-    ) -> None:
-        super().__init__(attempt, running)
+    def __init__(self, attempt: Attempt, channel: Channel, health: Health, lora: LoraCache) -> None:
+        super().__init__(attempt, health)
         self._channel, self._health, self._lora = channel, health, lora
         self._answering = False  # a response has been passed on, so the call cannot be sent again
 

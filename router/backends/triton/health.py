@@ -12,8 +12,8 @@ from functools import partial
 
 from tritonclient.grpc import service_pb2 as pb
 
-from router.backends.base import Attempt, Watcher
-from router.backends.server import Exchange, ServerHealth
+from router.backends.base import Watcher
+from router.backends.server import ServerHealth
 from router.backends.triton.models import infer_all, read_limits
 from router.backends.watchdog import CHECK_S, Phase
 from router.config.schema import TRITON_NAMES, Model
@@ -31,16 +31,16 @@ DEAD_STUB = re.compile(
 
 
 class Health(ServerHealth):
-    def __init__(
-        self, channel: Channel, watcher: Watcher, settings: Model, name: str, running: dict[Attempt, Exchange]
-    ) -> None:
-        super().__init__(watcher, settings, running)
+    """To the KServe API, this is a TritonServer."""
+
+    def __init__(self, channel: Channel, watcher: Watcher, settings: Model, name: str) -> None:
+        super().__init__(watcher, settings)
+        self.ask = partial(channel.ask, timeout_s=min(2.0, settings.stall_s / 2))
         self.is_router = False
         self.index: list[pb.RepositoryIndexResponse.ModelIndex] = []
         self.models: frozenset[str] = frozenset()  # those that are ready
         self.likely_models = list(dict.fromkeys((name, *settings.aliases, *TRITON_NAMES)))
         self._channel = channel
-        self._timeout_s = min(2.0, settings.stall_s / 2)
         self._indexed_s = 0.0
         self._broken: set[str] = set()  # models
         self._reconnected = False  # since it last answered
@@ -57,7 +57,7 @@ class Health(ServerHealth):
 
     async def lacks(self, model: str, version: str) -> bool:
         with suppress(ServerError):
-            return not (await self._channel.ask("ModelReady", self._timeout_s, name=model, version=version)).ready
+            return not (await self.ask("ModelReady", name=model, version=version)).ready
         return False
 
     def model_failed(self, model: str, reason: str) -> None:
@@ -68,7 +68,7 @@ class Health(ServerHealth):
 
     def down(self, reason: str, suspects: bool = True) -> None:
         super().down(reason, suspects)
-        self._abandon(reason)  # a stop has no lease, so the watcher does not know of it
+        self.abandon(reason)  # a stop has no lease, so the watcher does not know of it
 
     def _stall_limit_s(self, phases: list[Phase]) -> float | None:
         return None if self.is_router else super()._stall_limit_s(phases)  # a router watches its own workers
@@ -77,11 +77,11 @@ class Health(ServerHealth):
         self._start(self._takes_inference)
 
     def _on_stalled(self, reason: str) -> None:
-        self.model_failed(next(one.model for one in self._running.values() if one.phase is Phase.DECODE), reason)
+        self.model_failed(next(one.model for one in self.running.values() if one.phase is Phase.DECODE), reason)
         self.down(reason)
 
-    def _abandon(self, reason: str, model: str | None = None) -> None:
-        for exchange in list(self._running.values()):
+    def abandon(self, reason: str, model: str | None = None) -> None:
+        for exchange in list(self.running.values()):
             if model in (None, exchange.model):
                 exchange.cancel(Lost(reason, suspect=False))
 
@@ -102,7 +102,7 @@ class Health(ServerHealth):
 
     async def _probe(self) -> None:
         if self.state != "up":
-            self.is_router = (await self._channel.ask("ServerMetadata", self._timeout_s)).name == "trtllm-router"
+            self.is_router = (await self.ask("ServerMetadata")).name == "trtllm-router"
         await self._ask_if_open()
         self.heard()
         self._reconnected = False
@@ -113,13 +113,13 @@ class Health(ServerHealth):
 
     async def _ask_if_open(self) -> None:
         method, field = ("ServerReady", "ready") if self.is_router else ("ServerLive", "live")
-        if not getattr(await self._channel.ask(method, self._timeout_s), field):
+        if not getattr(await self.ask(method), field):
             raise ServerError(Code.RESOURCE_EXHAUSTED, f"it says that it is not {field}")
 
     async def _takes_inference(self) -> bool:
         """One thread answers Triton's other calls, and loading a model can hold it for minutes. Any refusal will do."""
         try:
-            await self._channel.ask("ModelInfer", self._timeout_s)
+            await self.ask("ModelInfer")
         except ServerError as error:
             if error.code in (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE):
                 return False
@@ -128,7 +128,7 @@ class Health(ServerHealth):
 
     async def _read_index(self) -> None:
         try:
-            index = list((await self._channel.ask("RepositoryIndex", self._timeout_s)).models)
+            index = list((await self.ask("RepositoryIndex")).models)
         except ServerError as error:
             if self.is_router or error.code is Code.DEADLINE_EXCEEDED or not (index := await self._find_models()):
                 raise
@@ -136,7 +136,7 @@ class Health(ServerHealth):
         if not names:
             raise ServerError(Code.UNAVAILABLE, "it has no model that is ready")
         if self.is_router:  # its index lists adapters too, and its statistics do not
-            statistics = await self._channel.ask("ModelStatistics", self._timeout_s)
+            statistics = await self.ask("ModelStatistics")
             models = names & {*(one.name for one in statistics.model_stats), *TRITON_NAMES}
         if not self.is_router and (self.state != "up" or models != self.models):
             with suppress(ServerError):  # a server that does not tell is served all the same
@@ -147,11 +147,10 @@ class Health(ServerHealth):
     async def _find_models(self) -> list[pb.RepositoryIndexResponse.ModelIndex]:
         """Without the index: statistics list every ready model, and if they are closed too, we ask by name."""
         try:
-            statistics = await self._channel.ask("ModelStatistics", self._timeout_s)
+            statistics = await self.ask("ModelStatistics")
             found = [(one.name, one.version) for one in statistics.model_stats]
         except ServerError:
-            ask = partial(self._channel.ask, "ModelReady", self._timeout_s)
-            found = [(name, "") for name in self.likely_models if (await ask(name=name)).ready]
+            found = [(name, "") for name in self.likely_models if (await self.ask("ModelReady", name=name)).ready]
         return [pb.RepositoryIndexResponse.ModelIndex(name=name, version=v, state="READY") for name, v in found]
 
     async def _wait_for_recovery(self, model: str, reason: str) -> None:
@@ -159,14 +158,14 @@ class Health(ServerHealth):
             if self._settings.command:
                 return self.down(reason)
             if DEAD_STUB.fullmatch(error.message):
-                self._abandon(reason, model)  # Triton never ends the streams that the process had
+                self.abandon(reason, model)  # Triton never ends the streams that the process had
             await asyncio.sleep(4 * CHECK_S)
         self._broken.discard(model)
 
     async def _try_model(self, model: str) -> ServerError | None:
         """An ordinary error shows life as well as an answer does."""
         try:
-            config = (await self._channel.ask("ModelConfig", self._timeout_s, name=model)).config
+            config = (await self.ask("ModelConfig", name=model)).config
             await infer_all(self._channel, Signature(config).smallest_request(model), self._settings.prefill_stall_s)
         except ServerError as error:
             unanswered = error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)

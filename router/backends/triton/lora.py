@@ -32,13 +32,9 @@ class LoraCache:
         self._catalogue = catalogue
         self._slots = slots or _REMEMBERED
         self._sent: OrderedDict[str, None] = OrderedDict()  # the latest last
-        self._in_use: Counter[str] = Counter()
+        self.in_use: Counter[str] = Counter()
         self._freed = asyncio.Event()
         self._crowded_out = 0
-
-    @property
-    def in_use(self) -> bool:
-        return bool(self._in_use)
 
     def note_use(self, adapter: Adapter) -> bool:
         """Whether the server was given it before. It is taken to have it from now, so a burst sends it once."""
@@ -50,19 +46,19 @@ class LoraCache:
 
     @contextmanager
     def using(self, adapter: Adapter) -> Iterator[None]:
-        self._in_use[adapter.key] += 1
+        self.in_use[adapter.key] += 1
         try:
             yield
         except asyncio.CancelledError:  # as at a stop string
             asyncio.get_running_loop().call_soon(self.ended, adapter)
             raise
         finally:
-            self._in_use[adapter.key] -= 1
-            if not self._in_use[adapter.key]:
-                del self._in_use[adapter.key]
+            self.in_use[adapter.key] -= 1
+            if not self.in_use[adapter.key]:
+                del self.in_use[adapter.key]
 
     def ended(self, adapter: Adapter) -> None:
-        if adapter.key not in self._in_use:
+        if adapter.key not in self.in_use:
             self._freed.set()
             self._freed = asyncio.Event()
 
@@ -70,13 +66,13 @@ class LoraCache:
         self._crowded_out += 1
         try:
             with suppress(TimeoutError):  # others may use the server too
-                await asyncio.wait_for(self._freed.wait(), _RETRY_S * (10 if self._in_use else 1))
+                await asyncio.wait_for(self._freed.wait(), _RETRY_S * (10 if self.in_use else 1))
         finally:
             self._crowded_out -= 1
 
     async def give_way(self) -> None:
         """Or new requests for the adapters that are in the cache could keep another out for ever."""
-        while self._crowded_out and self._in_use:
+        while self._crowded_out and self.in_use:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._freed.wait(), _RETRY_S)
 
