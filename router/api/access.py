@@ -13,6 +13,7 @@ from router.config.schema import Config, Key
 from router.core.errors import Code, RequestError, invalid, quote
 from router.core.passthrough import end_to_end
 from router.core.request import DEFAULT_PRIORITY, SALT_HEADER, Caller
+from router.dispatch.pool import Pool
 from router.dispatch.service import Service, Target
 from router.protocols.openai_fields import PRIORITY_HEADERS
 
@@ -68,6 +69,11 @@ class Client:
             return False
         patterns = self._key.adapters
         return adapter is None or patterns is None or any(fnmatchcase(adapter, pattern) for pattern in patterns)
+
+    def pools(self) -> list[Pool]:
+        """Those that it may use. Triton servers come last, since their models need not be language models."""
+        pools = [pool for pool in self.service.pools.values() if self.may_use(pool.name)]
+        return sorted(pools, key=lambda pool: pool.plan.engine == "triton")
 
     def check(self, model: str, adapter: str | None = None) -> None:
         if not self.may_use(model, adapter):

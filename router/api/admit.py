@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,6 +22,7 @@ ADAPTER_FIELD = re.compile(r"(^|[_.-])(lora|adapter|peft)s?($|[_.-]|id|name|path
 
 _MOST_TOKENS = 1 << 17  # of an unchecked call, so that an absurd one goes on to be refused, and does not wait
 _MOST_HASHED = 1 << 22  # characters or tokens
+_MOST_CHARACTERS_LEARNT = 8  # to a token, so that a prompt which the server truncates cannot spoil every estimate
 
 _ratios: WeakKeyDictionary[Pool, defaultdict[str, TokenRatio]] = WeakKeyDictionary()
 
@@ -53,7 +53,7 @@ def admit(target: Target, caller: Caller, body: Generate | Passthrough, adapter:
     if characters:
         ratio = (_ratios.get(pool) or _ratios.setdefault(pool, defaultdict(TokenRatio)))[size.route]
         tokens += ratio.estimate(characters)
-        request.on_count = partial(ratio.learn, characters)
+        request.on_count = lambda counted: ratio.learn(characters, max(counted, characters // _MOST_CHARACTERS_LEARNT))
     request.prompt_tokens = max(1, round(tokens / size.rows))
     request.max_tokens = size.max_tokens if isinstance(body, Generate) else min(size.max_tokens, _MOST_TOKENS)
     request.sequences = min(size.sequences, MOST_SEQUENCES)

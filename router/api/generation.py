@@ -200,4 +200,5 @@ class Generator:
             widths = ", ".join(map(str, limits.beam_widths))
             self.refuse("beam_width", f"is {sampling.beam_width}, and this model's {engine} engine takes {widths}")
         if not 0 <= (sampling.logprobs or 0) <= limits.max_logprobs:
-            self.refuse("logprobs", f"must be from 0 to {limits.max_logprobs}, not {quote(sampling.logprobs)}")
+            allowed = f"from 0 to {limits.max_logprobs}" if limits.max_logprobs else "0, as no alternatives can be had"
+            self.refuse("logprobs", f"must be {allowed}, not {quote(sampling.logprobs)}")

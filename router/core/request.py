@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import msgspec
-
 from router.core.adapter import Adapter
 from router.core.errors import RequestError
 from router.core.messages import Sampling
@@ -38,7 +36,7 @@ class Caller:
         """Requests share cached prefixes only if this is equal. No salt leads out of a tenant."""
         if not (self.tenant or self.cache_salt):
             return ""
-        return hashlib.sha256(msgspec.json.encode([self.tenant, self.cache_salt])).hexdigest()
+        return hashlib.sha256(ascii((self.tenant, self.cache_salt)).encode()).hexdigest()
 
 
 @dataclass(slots=True)

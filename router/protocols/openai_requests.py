@@ -6,6 +6,7 @@ from typing import Any
 _CARRIED_OVER = {
     *("model", "prompt", "messages", "max_tokens", "max_completion_tokens", "stream", "stream_options", "lora"),
     *("user", "metadata", "store", "priority", "cache_salt", "prompt_cache_key", "safety_identifier"),
+    *("service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options"),
     *("temperature", "top_p", "top_k", "min_p", "logit_bias", "repetition_penalty"),
     *("stop", "stop_token_ids", "ignore_eos", "logprobs", "top_logprobs", "return_token_ids"),
     *("chat_template_kwargs", "add_generation_prompt", "continue_final_message", "add_special_tokens"),
@@ -16,7 +17,9 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "presence_penalty": (0,),
     "frequency_penalty": (0,),
-    "min_tokens": (0,),
+    "min_tokens": (0, 1),  # 1 is TensorRT-LLM's default, and has no effect once a token is made
+    "modalities": (["text"],),
+    "suffix": ("",),
     "echo": (False,),
     "use_beam_search": (False,),
     "include_reasoning": (True,),
@@ -29,7 +32,7 @@ _SPOIL_IDS = ("echo", "use_beam_search", "best_of", "include_reasoning")  # vLLM
 
 
 def _is_set(fields: dict[str, Any], name: str) -> bool:
-    return fields.get(name) not in (None, *_NEUTRAL.get(name, ()))
+    return fields.get(name) not in (None, [], *_NEUTRAL.get(name, ()))
 
 
 def is_repeatable(fields: dict[str, Any]) -> bool:

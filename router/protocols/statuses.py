@@ -16,4 +16,11 @@ STATUSES = {
     Code.UNAVAILABLE: 503,
     Code.DEADLINE_EXCEEDED: 504,
 }
-REFUSALS = {status: code for code, status in STATUSES.items() if status in (401, 403, 404, 429)}
+_CODES = {status: code for code, status in STATUSES.items() if status in (401, 403, 404, 429, 501)}
+
+
+def code_of(status: object) -> Code:
+    """Of a server's error: its status, or the `code` in its event, which need not be a number."""
+    if not isinstance(status, int):
+        return Code.__members__.get(str(status).upper(), Code.INTERNAL)
+    return _CODES.get(status, Code.INVALID_ARGUMENT if status < 500 else Code.INTERNAL)

@@ -54,7 +54,7 @@ class HttpRequest:
         """Its body as it was sent, or None if that is longer than `most_bytes`."""
         self._most_bytes = most_bytes
         if not self.complete:
-            if int(self.headers.get("content-length", 0)) > most_bytes:
+            if float(self.headers.get("content-length", 0)) > most_bytes:  # `int` refuses thousands of leading zeros
                 return None
             if self.is_http_1_1 and self.headers.get("expect", "").lower() == "100-continue":
                 await self.write(b"HTTP/1.1 100 Continue\r\n\r\n")

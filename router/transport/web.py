@@ -1,6 +1,7 @@
 """What the HTTP APIs share: bodies, statuses and event streams."""
 
 import asyncio
+import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -21,6 +22,8 @@ MOST_BODY_BYTES = 2**31 - 1  # with binary tensors: what a gRPC message can hold
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _NOT_ENCODED = ("", "identity", "utf-8")  # some clients put their charset in Content-Encoding
+# JavaScript makes one by cutting a string within an emoji, and msgspec calls that "truncated".
+_LONE_SURROGATE = re.compile(rb"(?<!\\)\\ud[89ab]\w\w(?!\\ud[c-f])", re.IGNORECASE)
 _UNBUFFERED = "x-accel-buffering", "no"
 JSON_TYPE = "content-type", "application/json"
 EVENT_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
@@ -105,7 +108,8 @@ def parse_json(body: bytes, kind: Any = dict[str, Any], any_length: bool = False
     except msgspec.ValidationError as error:
         raise invalid(f"the request is not valid: {str(error)[:300]}") from error
     except (ValueError, RecursionError) as error:
-        raise invalid(f"the request's body is not valid JSON: {error}") from error
+        why = "a string has half of a surrogate pair" if _LONE_SURROGATE.search(body) else error
+        raise invalid(f"the request's body is not valid JSON: {why}") from error
 
 
 async def stream(

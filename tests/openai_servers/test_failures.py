@@ -7,8 +7,9 @@ import openai
 import psutil
 import pytest
 
-from tests.openai_servers.conftest import complete, sdk, text_of
+from tests.openai_servers.conftest import complete, sdk, servers, text_of
 from tests.support.openai_server import answer, command
+from tests.support.reporting_server import ReportingServer
 from tests.support.router import alive, http, serving, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of /v1/completions
@@ -101,6 +102,35 @@ def test_an_error_event_that_blames_the_request_reaches_the_client(router, mocks
     server.set(then="error", error_code=400)
     with pytest.raises(openai.APIError, match="boom"):
         list(stream)
+    assert router.why(stream.response.headers["x-request-id"])[0]["outcome"] == "invalid_argument"
+
+
+def test_a_route_that_the_model_lacks_is_no_failure_of_the_servers(router, mocks):
+    for mock in mocks:
+        mock.set(status=501)
+    response = complete(router)
+    assert (response.status, router.why(response.headers["x-request-id"])[0]["outcome"]) == (501, "unimplemented")
+
+
+@pytest.mark.parametrize("dialect", ["llama.cpp", "vllm"])
+def test_an_unstreamed_call_leaves_a_server_that_is_out_of_service_and_never_answers_it(dialect):
+    with ReportingServer(dialect) as stuck, ReportingServer(dialect) as sound:
+        stuck.set(hang=True)
+        with serving({"m": servers(stuck, sound, stall_s=0.5)}) as router, ThreadPoolExecutor(1) as thread:
+
+            def ask_until_it_moves():
+                while not stuck.state["seen"]:
+                    response = complete(router)
+                return response
+
+            call = thread.submit(ask_until_it_moves)
+            wait_for(lambda: stuck.state["running"])
+            stuck.tell(pages={"/health": 503, "/lora-adapters": 503})
+            try:
+                wait_for(call.done, "the call to move")
+            finally:
+                stuck.set(hang=False)
+            assert (text_of(call.result()), call.result().worker) == (answer("Once", 8), "m-1")
 
 
 def test_when_every_server_is_full_the_client_gets_their_429(router, mocks):

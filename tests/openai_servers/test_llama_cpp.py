@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.openai_servers.conftest import complete, sdk, servers, text_of
+from tests.openai_servers.conftest import complete, counts_of, sdk, servers, text_of
 from tests.support.llama_cpp import LlamaServer, write_adapter, write_model
 from tests.support.router import http, serving, wait_for
 
@@ -60,6 +60,17 @@ def test_a_streamed_chat_equals_a_direct_one(site):
         model="sql", messages=messages, stream=True, max_tokens=12, temperature=0, extra_body={"cache_prompt": False}
     )
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected["content"] != ""
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+@pytest.mark.parametrize("fields", [{}, {"stream_options": {"include_usage": True}, "timings_per_token": True}])
+def test_a_stream_of_several_answers_counts_them_all(site, route, fields):
+    asked = {"model": "m", "n": 2, "stream": True, "ignore_eos": True, "messages": [{"role": "user", "content": "a"}]}
+    assert counts_of(site.router, site.router.post(route, GREEDY | asked | fields))[1] == 24
+
+
+def test_health_reads_as_a_servers_own(site):
+    assert site.router.get("/health").json == http(f"{site.pair[0].url}/health").json
 
 
 def test_more_requests_than_slots_are_all_served(site):

@@ -109,6 +109,13 @@ def test_a_router_is_asked_for_ids_only_if_its_servers_give_them(dialect):
         assert [("return_token_ids" in seen["body"]) for seen in mock.state["seen"]] == [dialect == "vllm"]
 
 
+def test_a_minimum_that_has_been_reached_is_not_asked_for_again(router, mocks):
+    cut_after(mocks, 7)
+    assert text_of(ask(router, COMPLETIONS, min_tokens=1)) == TEXT
+    bodies = [seen["body"] for mock in mocks for seen in mock.state["seen"]]
+    assert {body["max_tokens"]: body.get("min_tokens") for body in bodies} == {12: 1, 5: None}
+
+
 def test_a_client_that_asks_for_ids_gets_each_once(router, mocks):
     cut_after(mocks, 5)
     choices = choices_of(ask(router, COMPLETIONS, return_token_ids=True))
@@ -276,6 +283,8 @@ def test_which_requests_can_be_replayed(fields, repeatable):
         ({"seed": 1, "temperature": 0}, True),
         ({"messages": [{"content": [{"type": "text", "text": "Hi"}]}], "max_tokens": None}, True),
         *(({name: 2}, False) for name in ("n", "seed", "frequency_penalty", "min_tokens", "novel")),
+        ({"service_tier": "auto", "bad_words": [], "modalities": ["text"], "min_tokens": 1}, True),
+        ({"json_schema": {}}, False),
         ({"seed": 0}, False),
         ({"echo": True}, False),
         ({"response_format": {"type": "json_object"}}, False),

@@ -353,6 +353,10 @@ def test_llama_cpp_ends_at_its_end_token_unless_told_to_run_on(site):
     assert site.router.generate("once", "llama", end_id=-1, **inputs).json["num_output_tokens"] == 8
 
 
+def test_llama_cpp_takes_the_default_minimum_spelt_out(site):
+    assert site.router.text("once", "llama", min_length=1) == site.router.text("once", "llama")
+
+
 def test_what_llama_cpp_cannot_do_is_refused_by_name(site):
     for inputs in ({"min_tokens": 2}, {"end_id": 260}, {"return_log_probs": True}, guide("regex", "a+")):
         assert f"'{next(iter(inputs))}'" in refusal(site.router, "llama", **inputs)

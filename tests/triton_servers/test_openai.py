@@ -149,6 +149,11 @@ def test_a_stop_string_and_a_client_that_leaves_each_cancel_on_the_server(pool):
         wait_for(lambda: cancels(servers) == before + 2, "both to be cancelled")
 
 
+def test_tokens_can_be_made_text_again(pool):
+    tokens = pool[1].post("/tokenize", {"model": "llama", "prompt": PROMPT, "add_special_tokens": False}).json["tokens"]
+    assert pool[1].post("/detokenize", {"model": "llama", "tokens": tokens}).json == {"prompt": PROMPT}
+
+
 def test_adapters_answer_by_name(client):
     texts = [complete(client, model=model).choices[0].text for model in ("llama", "legal", "sql", "legal")]
     assert len(set(texts)) == 3 and texts[1] == texts[3]

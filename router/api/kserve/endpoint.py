@@ -39,7 +39,7 @@ class Endpoint:
     def model(self, client: Client, name: str) -> tuple[KServeModel, Target]:
         if (target := client.find(name, "triton")) is None:
             # Servers that have never answered may be the ones that have it.
-            unheard = (p for p in client.service.pools.values() if not p.encoder and not p.ready)
+            unheard = (pool for pool in client.pools() if not (pool.encoder or pool.ready))
             raise next((pool.unavailable() for pool in unheard), unknown_model(name))
         return _model(target.pool, client), target
 
@@ -51,13 +51,13 @@ class Endpoint:
     async def statistics(self, client: Client, name: str, version: str) -> pb.ModelStatisticsResponse:
         if name and client.find(name, "triton") is None:
             raise invalid(f"requested model {quote(name)} is not available")
-        models = [self.model(client, name)[0]] if name else self._models(client)
+        models = [self.model(client, name)[0]] if name else [_model(pool, client) for pool in client.pools()]
         return pb.ModelStatisticsResponse(
             model_stats=[one for m in models for one in await m.statistics(name, version)]
         )
 
     async def index(self, client: Client, only_ready: bool) -> pb.RepositoryIndexResponse:
-        entries = [entry for model in self._models(client) for entry in await model.index()]
+        entries = [entry for pool in client.pools() for entry in await _model(pool, client).index()]
         return pb.RepositoryIndexResponse(models=[one for one in entries if one.state == "READY" or not only_ready])
 
     def call(self, request: pb.ModelInferRequest, reply: Reply, origin: Origin) -> Call:
@@ -106,9 +106,6 @@ class Endpoint:
         calls = reversed(self._by_id.get((client.tenant, request_id), {}))
         return max(calls, key=lambda call: (call.origin is origin, call.origin.peer == origin.peer), default=None)
 
-    def _models(self, client: Client) -> list[KServeModel]:
-        return [_model(pool, client) for pool in client.service.pools.values() if client.may_use(pool.name)]
-
 
 async def _stop(model: KServeModel, inference: Inference, victim: Call | None) -> Running | None:
     if victim and victim.task:
@@ -150,11 +147,11 @@ class Call:
 
 
 def _asks_to_stop(request: pb.ModelInferRequest) -> bool:
-    """Its other inputs are filler, so this is read before any is checked."""
+    """Its other inputs are filler, so this is read before any is checked. A server reads only the first value."""
     for index, tensor in enumerate(request.inputs):
         if tensor.name == "stop" and tensor.datatype == "BOOL":
             raws = request.raw_input_contents
-            return any(raws[index][:1024] if index < len(raws) else tensor.contents.bool_contents)
+            return any((raws[index] if index < len(raws) else tensor.contents.bool_contents)[:1])
     return False
 
 

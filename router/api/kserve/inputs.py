@@ -92,6 +92,8 @@ async def read_sampling(row: Row, schema: str, generator: Generator) -> Sampling
     sampling.temperature = row.get("temperature", float(samples))
     if sampling.beam_width > 1 and sampling.temperature == 1:
         sampling.temperature = 0.0  # clients send this neutral value with beam search too
+    if sampling.min_tokens == 1 and "min_tokens" in generator.limits.refused:
+        sampling.min_tokens = 0  # it is TensorRT-LLM's default, which clients often spell out
     if sampling.top_p == 0 and sampling.top_k > 1:
         sampling.top_p = 1.0  # beside top_k, Triton takes 0 to mean off
     # The token-id model has no tokenizer to take an end token from. Clients send -1 to run past the end.

@@ -18,6 +18,7 @@ from router.core.messages import Sampling
 from router.core.passthrough import CHAT, COMPLETIONS
 from router.core.request import MOST_SEQUENCES
 from router.dispatch.service import Target
+from router.model.language import open_tokenizer
 from router.transport.http_server import HttpRequest, Response
 from router.transport.web import EVENT_STREAM_HEADERS, JSON_TYPE, json_response, stream
 
@@ -50,10 +51,11 @@ async def tokenize(client: Client, target: Target, body: dict[str, Any]) -> Resp
     return json_response({"tokens": tokens, "count": len(tokens)})
 
 
-async def detokenize(target: Target, body: dict[str, Any]) -> Response:
+async def detokenize(client: Client, target: Target, body: dict[str, Any]) -> Response:
     """A router in front asks this before it resumes an answer."""
-    if not (encoder := target.pool.encoder):
-        raise invalid(f"model {target.pool.name!r} has no tokenizer in the router")
+    async with Generator(client, target, client.caller(), {}) as generator:
+        assert generator.language.tokenizer
+        encoder = target.pool.encoder or await open_tokenizer(generator.language.tokenizer.folder)
     return json_response({"prompt": await encoder.decode(convert(body, Tokens, "the request").tokens)})
 
 

@@ -29,7 +29,8 @@ class OpenAiApi:
     async def handle(self, http: HttpRequest) -> Response | None:
         client, path = None, http.path.rstrip("/") or "/"
         if path in PROBES:
-            return Response(status=200 if self._gate.service.ready else 503)
+            ready = self._gate.service.ready  # the body is llama.cpp's, as other servers give none
+            return json_response({"status": "ok" if ready else "unavailable"}, 200 if ready else 503)
         path, name = (MODELS, path[len(MODELS) + 1 :]) if path.startswith(f"{MODELS}/") else (path, "")
         try:
             if http.method == "OPTIONS":
@@ -81,7 +82,7 @@ async def _serve(http: HttpRequest, client: Client, path: str) -> Response | Non
     if path == "/tokenize":
         return await generate.tokenize(client, target, body)
     if path == "/detokenize":
-        return await generate.detokenize(target, body)
+        return await generate.detokenize(client, target, body)
     if path not in generate.ROUTES:
         message = f"model {target.pool.name!r} only generates text, on {' and '.join(generate.ROUTES)}, not {path}"
         raise RequestError(Code.UNIMPLEMENTED, message)
@@ -90,7 +91,7 @@ async def _serve(http: HttpRequest, client: Client, path: str) -> Response | Non
 
 def _servers_with(client: Client, method: str, path: str) -> list[Target]:
     """The client's models on OpenAI servers that have the route open, the ready ones first."""
-    pools = [p for p in client.service.pools.values() if p.plan.engine == "openai" and client.may_use(p.name)]
+    pools = [pool for pool in client.pools() if pool.plan.engine == "openai"]
     if path not in METHODS:
         forms = (path, f"{method} {path}") if _PLAIN_PATH.fullmatch(path) else ()
         pools = [p for p in pools if any(fnmatchcase(f, route) for route in p.plan.settings.open_routes for f in forms)]

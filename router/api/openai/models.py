@@ -14,7 +14,7 @@ _STARTED_UNIX_S = int(time.time())
 
 def list_models(client: Client) -> dict[str, dict[str, Any]]:
     """By name. Models come before adapters, since tools take the first for the model."""
-    pools = _usable_pools(client)
+    pools = client.pools()
     cards = {name: _card(name, pool, None) for pool in pools for name in _model_names(client, pool)}
     for pool in pools:
         offered = {name for worker in pool.workers.values() for name in worker.adapters}
@@ -26,7 +26,7 @@ def list_models(client: Client) -> dict[str, dict[str, Any]]:
 
 def find_model(client: Client, name: object) -> Target:
     if name is None or name == "":
-        pools = _usable_pools(client)
+        pools = client.pools()
         if len([pool for pool in pools if pool.plan.engine != "triton"] or pools) != 1:
             raise invalid("'model' is missing; GET /v1/models lists the names")
         return Target(pools[0])
@@ -38,16 +38,11 @@ def find_model(client: Client, name: object) -> Target:
 
 
 def unknown_model(client: Client, name: str) -> RequestError:
-    for pool in _usable_pools(client):
+    for pool in client.pools():
         if pool.plan.engine == "openai" and not pool.ready and not any(w.models for w in pool.workers.values()):
             return pool.unavailable()  # its servers may yet turn out to have the name
-    return RequestError(Code.NOT_FOUND, f"the model {quote(name)} does not exist; GET /v1/models lists those that do")
-
-
-def _usable_pools(client: Client) -> list[Pool]:
-    """Triton servers come last, since their models need not be language models."""
-    pools = [pool for pool in client.service.pools.values() if client.may_use(pool.name)]
-    return sorted(pools, key=lambda pool: pool.plan.engine == "triton")
+    advice = "GET /v1/models lists those that do, and a model's `aliases` in the config add more"
+    return RequestError(Code.NOT_FOUND, f"the model {quote(name)} does not exist; {advice}")
 
 
 def _model_names(client: Client, pool: Pool) -> list[str]:

@@ -9,9 +9,10 @@ import msgspec
 from router.backends.base import Attempt
 from router.backends.openai.resume import Continuation
 from router.backends.openai.transcript import Transcript
-from router.core.errors import Code, Lost, RequestError
+from router.core.errors import Lost, RequestError
 from router.core.passthrough import RESPONSES
-from router.protocols.openai_events import TEXT_KEYS, Choice, Event, decode_event, texts_in
+from router.protocols.openai_events import TEXT_KEYS, Choice, Event, Usage, decode_event, texts_in, usage_of
+from router.protocols.statuses import code_of
 
 DONE = b"data: [DONE]\n\n"
 
@@ -77,6 +78,9 @@ class Relay:
     @property
     def stopped(self) -> bool:
         return bool(self._continuation and self._continuation.stopped)
+
+    def usage_of(self, answer: bytes) -> Usage | None:
+        return usage_of(answer)
 
     def feed(self, data: bytes) -> bool:
         """Returns whether it held more than comments. Raises at an error event."""
@@ -151,9 +155,18 @@ class Relay:
             transcript.characters += len(event.delta or "")
             transcript.finishes += event.type in _LAST_OF_A_RESPONSE
         if transcript.finishes:
-            transcript.usage = event.counts() or transcript.usage
+            self._note_counts(event)
             return None if self._hides_usage and event.usage and not event.choices else True
         return urgent or (self.flowing and not transcript.resumable)
+
+    def _note_counts(self, event: Event) -> None:
+        """llama.cpp counts each of several answers apart, as it ends. Other servers give totals."""
+        counts, before = event.counts(), self._transcript.usage
+        if counts and before and event.timings and self._call.answers > 1:
+            if not (event.usage or any(choice.finish_reason for choice in event.choices or ())):
+                return
+            counts.completion_tokens = (counts.completion_tokens or 0) + (before.completion_tokens or 0)
+        self._transcript.usage = counts or before
 
     def _note_choice(self, choice: Choice, event: bytes) -> bool:
         if choice.finish_reason == "abort":
@@ -211,4 +224,4 @@ class Relay:
             raise Lost("it ended its stream as unavailable")
         self._call.ending = event + b"\n\n"
         kind = ServerError if code in _SERVER_ERRORS else RequestError
-        raise kind(Code.INTERNAL, "the server ended its stream with an error")
+        raise kind(code_of(code), "the server ended its stream with an error")

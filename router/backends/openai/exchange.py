@@ -15,13 +15,12 @@ from router.backends.openai.resume import CannotContinue, Continuation
 from router.backends.openai.transcript import Transcript
 from router.backends.server import Exchange
 from router.backends.watchdog import Phase
-from router.core.errors import Code, Lost, RequestError
+from router.core.errors import Lost, RequestError
 from router.core.json import to_json
 from router.core.passthrough import Head, end_to_end
 from router.protocols.multipart import write_form
-from router.protocols.openai_events import usage_of
 from router.protocols.openai_routes import OPENAI_STREAMS
-from router.protocols.statuses import REFUSALS
+from router.protocols.statuses import code_of
 from router.transport.http_client import Connection, Unreachable
 from router.transport.http_wire import Wire
 
@@ -127,15 +126,15 @@ class OpenAiExchange(Exchange):
         self._wire = None
         if not streamed:
             if status >= 300:
-                code = REFUSALS.get(status, Code.INVALID_ARGUMENT if status < 500 else Code.INTERNAL)
-                raise (ServerError if status in (500, 504) else RequestError)(code, f"the server answered {status}")
+                failure = ServerError if status in (500, 504) else RequestError
+                raise failure(code_of(status), f"the server answered {status}")
             if b'"finish_reason":"abort"' in body and not opaque:
                 call.ending = None
                 raise Lost("it aborted the request")
             if call.light:  # it is no sign of progress: a server whose engine hangs can still tokenise
                 return
             health.progressed = True
-            transcript.usage = relay.usage_of(body) if isinstance(relay, OtherRelay) else usage_of(body)
+            transcript.usage = relay.usage_of(body)
         if usage := transcript.usage:
             if usage.prompt_tokens:
                 attempt.count_prompt(usage.prompt_tokens)

@@ -6,7 +6,7 @@ from router.backends.base import Attempt
 from router.backends.openai.exchange import OpenAiExchange, Server
 from router.backends.openai.transcript import Transcript
 from router.backends.server import ServerBackend
-from router.core.errors import Code, Lost, RequestError, invalid
+from router.core.errors import Lost, RequestError, invalid
 from router.core.messages import Delta, Finish, Logprob
 from router.core.passthrough import COMPLETIONS, NO_READER, OpenAiCall
 from router.core.request import Generate
@@ -45,9 +45,8 @@ class GenerateExchange(OpenAiExchange):
         except _Stopped:
             pass
         except RequestError as error:
-            said = error_in(transcript.call.ending or b"")
-            error.code = Code.INVALID_ARGUMENT if said.get("code") == 400 else error.code
-            error.message += f": {said['message']}" if "message" in said else ""
+            if said := error_in(transcript.call.ending or b"").get("message"):
+                error.message += f": {said}"
             raise
         if not self._last:
             raise Lost("its stream ended before the answer did")

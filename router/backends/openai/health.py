@@ -19,6 +19,7 @@ _PROBE_S = 1.0
 _PROBES_PER_LISTING = 3
 _ERRORS_IN_A_ROW = 5
 _LIMITS_S = 5.0
+_DRAINING_STALLS = 20
 
 
 class Health(ServerHealth):
@@ -98,10 +99,13 @@ class Health(ServerHealth):
         await self._loader.tidy(offer.loaded)
 
     def _stall_limit_s(self, phases: list[Phase]) -> float | None:
+        limit_s, is_llama = super()._stall_limit_s(phases), self.offer.kind == "llama.cpp"
+        if self.state == "paused" and phases:
+            # After SIGTERM, llama.cpp keeps its connections and does nothing. Others may be finishing their work.
+            return self._settings.stall_s if is_llama else limit_s or _DRAINING_STALLS * self._settings.stall_s
         # llama.cpp's streams all wait while it works through a batch of another request's prompt.
-        if self.offer.kind == "llama.cpp" and Phase.DECODE in phases and set(phases) != {Phase.DECODE}:
-            return self._settings.prefill_stall_s
-        return super()._stall_limit_s(phases)
+        waits = is_llama and Phase.DECODE in phases and set(phases) != {Phase.DECODE}
+        return self._settings.prefill_stall_s if waits else limit_s
 
     def _on_quiet(self) -> None:
         self._start(self._ping)

@@ -68,7 +68,7 @@ class Continuation:
                 raise CannotContinue("the server's parser had held some of its text back")
         elif not transcript.parsed and (self._chat or self._stops or transcript.plain_from == transcript.characters):
             await self._align(connection)
-        fields.pop("stop", None)
+        fields = {name: value for name, value in fields.items() if name not in ("stop", "min_tokens")}
         for name in ("max_tokens", "max_completion_tokens"):
             if fields.get(name) is not None:
                 fields[name] = max(1, fields[name] - self._start)  # where both are given, only one is the limit
