@@ -1,4 +1,4 @@
-"""python -m scripts.chaos [--minutes 20] [--requests 100000] [--seed 1]
+"""python -m scripts.chaos [--minutes 20] [--requests N] [--seed 1]
 
 Sends requests through every API to sim workers while killing and freezing workers and ranks, reloading, restarting and
 disconnecting. Every request that was not cancelled must get exactly its undisturbed text, and nothing may be left over.
@@ -29,6 +29,7 @@ from tests.support.router import alive, serving, sim, wait_for
 
 APIS = ("grpc", "grpc-unary", "generate", "generate_stream", "completions", "chat")
 FAULTS = ("kill a worker", "kill a rank", "freeze a worker", "freeze a rank", "reload", "restart")
+REQUESTS_PER_MINUTE = 5500
 MOST_GROWTH_MB = 15  # from the end of the first quarter of the run to its end
 
 
@@ -179,9 +180,10 @@ def _check_nothing_is_left(router, temporary):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
-    parser.add_argument("--requests", type=int, default=110_000)
+    parser.add_argument("--requests", type=int, help=f"default: {REQUESTS_PER_MINUTE} for each minute")
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
-    memory_mb = run(60 * arguments.minutes, arguments.requests, arguments.seed).memory_mb
+    requests = arguments.requests or round(REQUESTS_PER_MINUTE * arguments.minutes)
+    memory_mb = run(60 * arguments.minutes, requests, arguments.seed).memory_mb
     assert memory_mb[-1] - memory_mb[len(memory_mb) // 4] <= MOST_GROWTH_MB, "the router's memory grew"
     print("Every request that was not cancelled got its undisturbed text, and nothing was left.")
