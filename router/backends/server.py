@@ -98,7 +98,8 @@ class ServerHealth(Watchdog):
 class ServerBackend(Backend):
     health: ServerHealth
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Model) -> None:
+        self._settings = settings
         self._language_models: dict[str, tuple[int, asyncio.Task[LanguageModel]]] = {}
 
     def cancel(self, attempt: Attempt) -> None:

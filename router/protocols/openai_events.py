@@ -73,6 +73,11 @@ class Event(_Whole, gc=False):
 decode_event = msgspec.json.Decoder(Event).decode
 
 
+def usage_json(prompt_tokens: int, made_tokens: int) -> dict[str, int]:
+    total = prompt_tokens + made_tokens
+    return {"prompt_tokens": prompt_tokens, "completion_tokens": made_tokens, "total_tokens": total}
+
+
 def usage_of(answer: bytes) -> Usage | None:
     try:
         return msgspec.json.decode(answer, type=_Whole).counts()

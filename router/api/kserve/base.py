@@ -8,10 +8,14 @@ from tritonclient.grpc import service_pb2 as pb
 
 from router.api.access import Client
 from router.api.admit import ADAPTER_FIELD
+from router.api.answers import Answers
+from router.api.kserve.relay import Relay
 from router.api.kserve.reply import Reply
 from router.core.errors import Code, RequestError, quote
 from router.core.request import Caller
 from router.dispatch.service import Target
+
+Running = Answers | Relay
 
 
 @dataclass(slots=True)
@@ -21,11 +25,6 @@ class Inference:
     client: Client
     caller: Caller
     reply: Reply
-
-
-class Running(Protocol):
-    def cancel(self) -> None:
-        """Its client is gone."""
 
 
 class KServeModel(Protocol):

@@ -71,7 +71,8 @@ class Endpoint:
                 stop = partial(_stop, model, inference, self._find(client, request.id, origin))
                 call.task = asyncio.create_task(self._start(call, reply, stop))
                 return call
-            timeout_s = min(origin.timeout_s(), (_count(request, "timeout") or math.inf) / 1e6)
+            left_s, asked_s = origin.time_left_s(), (_count(request, "timeout") or math.inf) / 1e6
+            timeout_s = asked_s if left_s is None else min(left_s, asked_s)
             caller = client.caller(request.id, _count(request, "priority"), timeout_s)
             if WORKER in request.parameters:
                 caller.worker = request.parameters[WORKER].string_param
@@ -123,7 +124,7 @@ class Origin:
 
     headers: Mapping[str, str]
     peer: object  # equal for calls on one connection
-    timeout_s: Callable[[], float] = lambda: math.inf
+    time_left_s: Callable[[], float | None] = lambda: None
 
 
 class Call:

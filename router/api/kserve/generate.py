@@ -120,7 +120,8 @@ class GenerateModel:
             start = start[:0]
         accumulates = streamed and settings.accumulate_tokens and schema != IDS
         beams = row.get("n") if by_beams else None
-        return outputs.Sequence(index, n, len(prompt), outputs.extras(row), start, beams, accumulates)
+        extras = frozenset(filter(row.get, outputs.EXTRAS))
+        return outputs.Sequence(index, n, len(prompt), extras, start, beams, accumulates)
 
 
 def _check_version(name: str, version: str) -> None:

@@ -1,7 +1,6 @@
 """Triton's gRPC service. Each message of a stream is a request of its own, and is routed on its own."""
 
 import asyncio
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -136,7 +135,6 @@ class _Stream:
             self.outbox.put(
                 pb.ModelStreamInferResponse(error_message=error.message, infer_response=response).SerializeToString()
             )
-        reply.ended = True
         if call := self.calls.pop(reply, None):
             call.close()
         self._close_if_done()
@@ -149,9 +147,8 @@ class _Stream:
             return self.end(_StreamReply(self, pb.ModelInferRequest()), error)
         reply = _StreamReply(self, request)
         call = self._endpoint.call(request, reply, self.origin)
-        if not reply.ended:
+        if call.task:  # or it has been refused already
             self.calls[reply] = call
-        if call.task:
             self._starting[call.task] = len(message) + _CALL_BYTES
             self._starting_bytes += self._starting[call.task]
             call.task.add_done_callback(self._started)
@@ -173,8 +170,7 @@ class _UnaryReply(Reply):
     route, single = "ModelInfer", True
 
     def encode(self, response: pb.ModelInferResponse) -> bytes:
-        if FINAL in response.parameters:
-            del response.parameters[FINAL]
+        response.parameters.pop(FINAL, None)
         return bytes(response.SerializeToString())
 
 
@@ -185,7 +181,6 @@ class _StreamReply(Reply):
         super().__init__(stream.outbox)
         self.model, self.id = request.model_name, request.id
         self.line = stream.line
-        self.ended = False
         self._stream = stream
 
     def encode(self, response: pb.ModelInferResponse) -> bytes:
@@ -223,7 +218,4 @@ def _headers(context: Context) -> dict[str, Any]:
 
 
 def _origin(context: Context) -> Origin:
-    def timeout_s() -> float:
-        return math.inf if (left_s := context.time_remaining()) is None else left_s
-
-    return Origin(_headers(context), context.peer(), timeout_s)
+    return Origin(_headers(context), context.peer(), context.time_remaining)

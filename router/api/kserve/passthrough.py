@@ -73,7 +73,7 @@ class PassthroughModel:
 
     async def start(self, inference: Inference) -> Relay:
         model = self._resolve(inference.request.model_name, inference.request.inputs)
-        relay = Relay(inference.request, inference.reply, model)
+        relay = Relay(inference.request, inference.reply)
         try:
             await self._submit(inference, model, relay)
         except RequestError as error:
@@ -94,7 +94,7 @@ class PassthroughModel:
             return await self.start(replace(inference, caller=self._client.caller(request.id)))
         assert isinstance(running, Relay)
         _refuse_shared_memory(request)
-        relay, victim = Relay(request, inference.reply, model), cast(TritonCall, live.request.body)
+        relay, victim = Relay(request, inference.reply), cast(TritonCall, live.request.body)
         relay.leave_line()
         if live.worker and live.worker.backend and victim.sent:
             victim.stopped, live.request.movable = True, False
@@ -139,8 +139,7 @@ class PassthroughModel:
         message.model_name, message.id = model, relay.upstream_id
         generates = reply.route.startswith("generate")
         for name in (WORKER, _EMPTY_FINAL) if generates else (WORKER,):
-            if name in message.parameters:
-                del message.parameters[name]
+            message.parameters.pop(name, None)
         return TritonCall(
             message=message.SerializeToString(),
             model=model,

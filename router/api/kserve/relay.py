@@ -17,9 +17,8 @@ _STOP_S = 1.0
 
 
 class Relay:
-    def __init__(self, request: pb.ModelInferRequest, reply: Reply, model: str) -> None:
+    def __init__(self, request: pb.ModelInferRequest, reply: Reply) -> None:
         self._reply, self._id = reply, request.id
-        self._name = request.model_name if request.model_name != model else None
         self._version = request.model_version or "1"
         self._client_model = request.model_name
         # The number comes first, since some releases of the TensorRT-LLM backend read an id as one.
@@ -101,8 +100,7 @@ class Relay:
 
     def _restore(self, response: pb.ModelInferResponse) -> pb.ModelInferResponse:
         response.id = self._id
-        if self._name and response.model_name:
-            response.model_name = self._name
+        response.model_name = response.model_name and self._client_model
         if self.step and "sequence_id" in response.parameters:
             set_sequence_id(response, self.step.client_id)
         return response

@@ -10,6 +10,7 @@ from router.chat.tool_calls import Reader
 from router.core.errors import RequestError
 from router.core.json import to_json
 from router.core.messages import Delta
+from router.protocols.openai_events import usage_json
 from router.transport.outbox import Outbox, Template
 from router.transport.web import event, event_template
 
@@ -97,8 +98,7 @@ class Reply:
         return self._head | {"choices": choices}
 
     def _usage(self) -> Json:
-        prompt, made = self._prompt_tokens, self._made_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
+        return usage_json(self._prompt_tokens, self._made_tokens)
 
 
 class CompletionReply(Reply):

@@ -24,12 +24,11 @@ from router.transport.http_client import Connection
 
 class OpenAiBackend(ServerBackend):
     def __init__(self, address: str, watcher: Watcher, plan: ModelPlan, catalogue: Catalogue) -> None:
-        super().__init__()
+        super().__init__(plan.settings)
         connection = Connection(address, plan.settings.api_key)
         loader = Loader(connection)
         self.health: Health = Health(connection, watcher, plan.settings, loader)
         self._server = Server(connection, self.health, loader, Counts(connection))
-        self._settings = plan.settings
 
     @staticmethod
     def begin(request: Request) -> Progress:

@@ -52,8 +52,8 @@ class Relay:
     """One attempt's stream."""
 
     __slots__ = (
-        *("_attempt", "_call", "_continuation", "_form", "_held", "_hides_usage", "_part", "_transcript"),
-        *("done", "flowing", "hides_ids", "rename"),
+        *("_attempt", "_call", "_form", "_held", "_hides_usage", "_part", "_transcript"),
+        *("done", "flowing", "hides_ids", "rename", "rest"),
     )
 
     def __init__(
@@ -63,7 +63,7 @@ class Relay:
         self._attempt = attempt
         self._call = call = transcript.call
         self._transcript = transcript
-        self._continuation = rest
+        self.rest = rest
         self.hides_ids = fields.get("return_token_ids") != call.fields.get("return_token_ids")
         self._hides_usage = fields.get("stream_options") != call.fields.get("stream_options")
         self.rename = _renaming(fields.get("model", call.model), call.model)
@@ -74,10 +74,6 @@ class Relay:
         self._form: tuple[bytes, bytes, bytes, bytes, str] | None = None  # see `_learn_form`
         self.flowing = False
         self.done = False
-
-    @property
-    def stopped(self) -> bool:
-        return bool(self._continuation and self._continuation.stopped)
 
     def usage_of(self, answer: bytes) -> Usage | None:
         return usage_of(answer)
@@ -101,8 +97,8 @@ class Relay:
             data = data.replace(b"\r\n", b"\n")
         events = data.split(b"\n\n")
         self._part = events.pop()
-        if self._continuation:
-            events = self._continuation.rewrite(events)
+        if self.rest:
+            events = self.rest.rewrite(events)
         held, ready, alive = self._held, 0, False
         try:
             for event in events:
@@ -193,7 +189,7 @@ class Relay:
 
     def _learn_form(self, event: bytes, kind: str) -> None:
         """Most events differ from the one before only in their text and their id, so `feed` need not decode them."""
-        if kind in TEXT_KEYS and not self._continuation and (parts := _FORM.fullmatch(event)):
+        if kind in TEXT_KEYS and not self.rest and (parts := _FORM.fullmatch(event)):
             before, between, after = parts.groups()
             shown = self._shown(before).replace(b"%", b"%%") + b"%b" + self._shown(between + after).replace(b"%", b"%%")
             self._form = before, between, after, shown, kind

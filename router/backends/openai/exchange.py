@@ -122,7 +122,7 @@ class OpenAiExchange(Exchange):
             if transcript.pinged:  # the client already has a stream's status and headers
                 call.ending = b"data: %b\n\n" % call.ending.replace(b"\n", b" ")
         # After a stop string that the router found, the server is still at work.
-        wire.close() if relay.stopped else connection.release(wire)
+        wire.close() if relay.rest and relay.rest.stopped else connection.release(wire)
         self._wire = None
         if not streamed:
             if status >= 300:

@@ -10,7 +10,7 @@ from router.backends.openai.transcript import LANDMARK_CHARACTERS, Transcript
 from router.core.errors import Code, Lost, RequestError
 from router.core.passthrough import CHAT
 from router.model.detokenizer import StopStrings
-from router.protocols.openai_events import texts_in
+from router.protocols.openai_events import texts_in, usage_json
 from router.transport.http_client import Connection
 
 Json = dict[str, Any]
@@ -203,8 +203,7 @@ class Continuation:
         self._aligned = True
 
     def _usage(self) -> Json:
-        prompt = len(self._prompt)
-        return {"prompt_tokens": prompt, "completion_tokens": self._made, "total_tokens": prompt + self._made}
+        return usage_json(len(self._prompt), self._made)
 
 
 def _past_common_start(new: Any, old: Any) -> tuple[Any, Any]:

@@ -17,8 +17,7 @@ from router.transport.grpc_channel import Channel
 
 class TritonBackend(ServerBackend):
     def __init__(self, address: str, watcher: Watcher, plan: ModelPlan, catalogue: Catalogue) -> None:
-        super().__init__()
-        settings = self._settings = plan.settings
+        super().__init__(settings := plan.settings)
         self.channel = Channel(address, settings)
         self.health: Health = Health(self.channel, watcher, settings, plan.name)
         self.lora = LoraCache(catalogue, settings.adapters.host_slots if settings.adapters else None)

@@ -11,12 +11,12 @@ from router.backends.triton.exchange import TritonExchange
 from router.backends.triton.models import ServedModel
 from router.backends.watchdog import Phase
 from router.core.errors import Code, invalid
-from router.core.messages import Delta, Job
+from router.core.messages import Delta, Finish, Job
 from router.core.passthrough import TritonCall
 from router.core.request import Generate
 from router.model.answer import Answer, Tokens
-from router.model.detokenizer import StopStrings
 from router.model.language import LanguageModel
+from router.model.text_answer import TextAnswer
 from router.model.tokenizer import PlainTokenizer
 from router.protocols.tensors import read_outputs, word_list
 from router.protocols.triton import error_in
@@ -90,7 +90,7 @@ class GenerateExchange(TritonExchange):
         prompt = await served.encoder.decode(rest)
         if await served.encode(prompt, True) != start + rest:
             raise invalid("the prompt's tokens are not those of any text, and this model's servers take only text")
-        self._stops, self._text, self._count = StopStrings(sampling.stop, sampling.keep_stop), "", 0
+        self._text_answer, self._text, self._count = TextAnswer(sampling), "", 0
         values: dict[str, Any] = {"prompt": prompt, "max_tokens": sampling.max_tokens}
         if "stop_words" in served.signature.inputs:  # the llmapi backend knows every end token, and the others one
             ends = [self._tokenizer.decode([token], False) for token in served.end_ids]
@@ -108,12 +108,8 @@ class GenerateExchange(TritonExchange):
         else:
             count = int(bool(new) or not final) if self._served.streams else len(self._tokenizer.encode(new, False))
         self._count += count
-        text, stop = self._stops.add(new)
-        delta = Delta(self.attempt.id, [0] * count, text, "stop" if stop else None, stop=stop)
-        if final and not stop:
-            delta.text += self._stops.held
-            delta.finish = "length" if reason == b"length" or (not reason and self._count >= most) else "stop"
-        return delta
+        finish: Finish = "length" if reason == b"length" or (not reason and self._count >= most) else "stop"
+        return self._text_answer.add(new, self._count, None, finish if final else None)
 
     async def _call(self, values: dict[str, Any]) -> None:
         served, model, request = self._served, self._served.signature, self.attempt.request
