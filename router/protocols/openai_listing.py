@@ -24,6 +24,13 @@ class Card(Struct):
     max_model_len: Any = None
     meta: Any = None
     status: Any = None
+    aliases: Any = None
+
+    @property
+    def names(self) -> list[str]:
+        """llama.cpp answers to each of its `--alias` names."""
+        others = self.aliases if isinstance(self.aliases, list) else []
+        return [self.id, *(name for name in others if isinstance(name, str) and name != self.id)]
 
     @property
     def max_seq_len(self) -> int | None:

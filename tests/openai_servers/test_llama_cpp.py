@@ -73,6 +73,22 @@ def test_health_reads_as_a_servers_own(site):
     assert site.router.get("/health").json == http(f"{site.pair[0].url}/health").json
 
 
+def test_requests_that_overflow_a_shared_cache_together_are_all_served(site, tmp_path):
+    """Without -np, four slots share one cache. This model's tokens are also four times as many as are estimated."""
+    with LlamaServer(tmp_path, "-m", site.model, "-c", 1024, "--alias", "first,second") as server:
+        with serving({"m": servers(server)}) as router, ThreadPoolExecutor(4) as threads:
+            asked = GREEDY | {"model": "second", "max_tokens": 300, "ignore_eos": True}
+            calls = [threads.submit(complete, router, **asked | {"prompt": letter * 600}) for letter in "abcd"]
+            assert [call.result().json["usage"]["completion_tokens"] for call in calls] == [300] * 4
+
+
+def test_a_server_that_needs_a_key_says_which_setting(site, tmp_path):
+    with LlamaServer(tmp_path, "-m", site.model, "--api-key", "secret") as server:
+        with serving({"m": servers(server)}, wait=False) as router:
+            wait_for(lambda: "serving HTTP" in router.log or "out of service" in router.log)
+            assert wait_for(lambda: "401; set `api_key`" in str(router.workers))
+
+
 def test_more_requests_than_slots_are_all_served(site):
     with ThreadPoolExecutor(12) as threads:
         responses = list(threads.map(lambda name: complete(site.router, model=name, **GREEDY), [*SCALES] * 4))

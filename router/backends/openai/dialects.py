@@ -41,15 +41,13 @@ class Offer:
 async def read_offer(connection: Connection, kind: str | None, before: Offer | None, healthy: bool) -> Offer:
     """`before` is the last one, if the server has been in service ever since."""
     status, body = await connection.fetch("/v1/models")
-    if status in (401, 403):
-        raise Lost(f"it answered /v1/models with {status}; set `api_key` to the server's key")
     if status == 404 and healthy and kind in (None, "trtllm-serve"):
         return Offer(kind)  # the front of trtllm-serve's disaggregated servers lists no models
     cards = _decode("/v1/models", status, body, Listing).data
     offer = Offer(kind or (KINDS.get(cards[0].owned_by or "") if cards else None))
     offer.gives_ids = offer.kind == "vllm" or (offer.kind == ROUTER and all(card.gives_token_ids for card in cards))
     if models := [card for card in cards if not card.parent]:
-        offer.models = [card.id for card in models]
+        offer.models = [name for card in models for name in card.names]
         offer.in_memory = [card.id for card in models if card.in_memory]
         offer.source = models[0].root or ""
         offer.max_seq_len = max(card.max_seq_len or 0 for card in models) or None
@@ -86,7 +84,8 @@ async def _read_llama_adapters(connection: Connection, models: list[str]) -> dic
 
 def _decode(path: str, status: int, body: bytes, kind: Any) -> Any:
     if status != 200:
-        raise Lost(f"it answered {path} with {status}")
+        advice = "; set `api_key` to the server's key" if status in (401, 403) else ""
+        raise Lost(f"it answered {path} with {status}{advice}")
     try:
         return msgspec.json.decode(body, type=kind)
     except ValueError as error:

@@ -164,8 +164,16 @@ class OpenAiExchange(Exchange):
 
     async def _blame(self, transcript: Transcript, error: ServerError) -> None:
         """A status cannot tell a dying server from a request that provokes errors, so other servers have a say."""
+        overflowed = self._server.health.overflowed(transcript.call.ending or b"")
         if not transcript.can_resume():
             return
+        if overflowed:
+            # Its estimate may have been too low, so it next waits for half the cache. That is no count to learn from.
+            request, half = self.attempt.request, (self._server.health.offer.max_seq_len or 0) // 2
+            on_count, request.on_count = request.on_count, None
+            self.attempt.count_prompt(max(half, request.prompt_tokens))
+            request.on_count, transcript.call.ending = on_count, None
+            raise Lost("its KV cache was full", suspect=False)
         try:
             status, _ = await asyncio.wait_for(self._server.connection.fetch("/health"), _HEALTH_S)
         except Lost:

@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from router.backends.base import Watcher
 from router.backends.openai.dialects import Offer, read_offer
 from router.backends.openai.limits import read_limits
@@ -20,6 +22,7 @@ _PROBES_PER_LISTING = 3
 _ERRORS_IN_A_ROW = 5
 _LIMITS_S = 5.0
 _DRAINING_STALLS = 20
+_LLAMA_KV_FULL = b'"message":"Context size has been exceeded'
 
 
 class Health(ServerHealth):
@@ -43,6 +46,14 @@ class Health(ServerHealth):
         if unreachable:
             self.pause(reason)
         self._probe_now.set()
+
+    def overflowed(self, error: bytes) -> bool:
+        """Whether llama.cpp's KV cache ran out. Only that tells that its slots share one, of one context's size."""
+        if overflowed := self.offer.kind == "llama.cpp" and _LLAMA_KV_FULL in error:
+            limits = self.offer.limits
+            self.offer.limits = replace(limits, kv_cache_tokens=limits.max_seq_len, reserves_max_tokens=True)
+            self._watcher.sized(self.offer.limits)
+        return overflowed
 
     async def _keep_probing(self) -> None:
         probes = 0

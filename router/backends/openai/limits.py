@@ -59,7 +59,7 @@ async def read_limits(connection: Connection, kind: str | None, max_seq_len: int
         info = await read_page(connection, "/server_info", _ServerInfo) or _ServerInfo()
         return ServerLimits(max_batch_size=info.max_batch_size, max_seq_len=max_seq_len, reserves_max_tokens=True)
     if kind == "llama.cpp":
-        # It does not say whether its slots share one KV cache or have one each, so that size is unknown.
+        # It does not say whether its slots share one KV cache or have one each, until it overflows.
         props = await read_page(connection, "/props", LlamaProps) or LlamaProps()
         return ServerLimits(max_batch_size=props.total_slots, max_seq_len=max_seq_len)
     return ServerLimits(max_seq_len=max_seq_len)
