@@ -16,14 +16,12 @@ _NO_TEMPLATE: tuple[Callable[[bytes], bytes] | None, Callable[[str], bytes]] = N
 class Format(Protocol):
     """An API's wire format. `index` counts the call's requests."""
 
-    def piece(self, index: int, delta: Delta, worker: str, last: bool) -> tuple[bytes, Template | None]:
+    def piece(self, index: int, delta: Delta, worker: str, last: bool, unseen: int) -> tuple[bytes, Template | None]:
         """Made only when the connection can take it. `last` is true once, for the call's last piece.
 
-        A template makes this worker's further pieces but the last, where only their text differs.
+        A template makes this worker's further pieces but the last, where only their text differs. `unseen` counts
+        the tokens of those since the last call.
         """
-
-    def count(self, tokens: int) -> None:
-        """Those in pieces that a template made."""
 
     def whole(self, answers: list[Delta], worker: str) -> bytes:
         """In place of pieces, for a call that has one response."""
@@ -78,7 +76,7 @@ class Answers:
 
 
 class _Track:
-    __slots__ = ("_answers", "_escape", "_index", "_outbox", "_uncounted", "_wrap", "live", "pending", "worker")
+    __slots__ = ("_answers", "_escape", "_index", "_outbox", "_unseen", "_wrap", "live", "pending", "worker")
 
     def __init__(self, answers: Answers, index: int, pool: Pool, request: Request) -> None:
         self._answers = answers
@@ -86,7 +84,7 @@ class _Track:
         # Most of a token's cost is in cache misses, so all that it needs is kept here.
         self._outbox = answers.outbox
         self._wrap, self._escape = _NO_TEMPLATE
-        self._uncounted = 0
+        self._unseen = 0
         self.pending: list[Delta] = []
         self.worker = ""
         self.live: LiveRequest = pool.submit(request, self)
@@ -95,7 +93,7 @@ class _Track:
         if worker is not self.worker:
             self.worker, self._wrap = worker, None
         elif self._wrap and self._outbox.direct and not delta.finish:
-            self._uncounted += len(delta.tokens)
+            self._unseen += len(delta.tokens)
             return self._outbox.put(self._wrap(self._escape(delta.text)))
         answers = self._answers
         if self.pending and answers.share:
@@ -112,10 +110,9 @@ class _Track:
         answers, delta = self._answers, self.pending.pop(0)
         if delta.finish:
             answers.unwritten -= 1
-            answers.form.count(self._uncounted)
         elif self._wrap:
-            self._uncounted += len(delta.tokens)
+            self._unseen += len(delta.tokens)
             return self._wrap(self._escape(delta.text))
-        piece, template = answers.form.piece(self._index, delta, self.worker, not answers.unwritten)
-        self._wrap, self._escape = template or _NO_TEMPLATE
+        piece, template = answers.form.piece(self._index, delta, self.worker, not answers.unwritten, self._unseen)
+        (self._wrap, self._escape), self._unseen = template or _NO_TEMPLATE, 0
         return piece

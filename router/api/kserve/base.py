@@ -1,8 +1,6 @@
-"""What the KServe API needs of a model, whether its requests become Generates or pass through to Triton servers."""
+"""What both kinds of model share: one whose requests become Generates, and one whose requests pass through."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from tritonclient.grpc import service_pb2 as pb
 
@@ -25,33 +23,6 @@ class Inference:
     client: Client
     caller: Caller
     reply: Reply
-
-
-class KServeModel(Protocol):
-    """Made anew for each call, from the Target and the Client. A name may be the model's, an alias or an adapter's."""
-
-    async def ready(self, name: str, version: str) -> bool: ...
-
-    async def metadata(self, name: str, version: str) -> pb.ModelMetadataResponse: ...
-
-    async def config(self, name: str, version: str) -> pb.ModelConfigResponse: ...
-
-    async def statistics(self, name: str, version: str) -> list[pb.ModelStatistics]:
-        """With no name, of everything that it serves."""
-
-    async def index(self) -> list[pb.RepositoryIndexResponse.ModelIndex]: ...
-
-    async def input_types(self, name: str, version: str) -> Mapping[str, tuple[str, Sequence[int]]]:
-        """The datatype and wire shape of each input, by which `generate` makes tensors of JSON."""
-
-    async def start(self, inference: Inference) -> Running:
-        """Either raises, or sends the responses to the reply and then ends it.
-
-        It must not wait for anything after submitting, and until it returns it may be cancelled.
-        """
-
-    async def stop(self, inference: Inference, running: Running | None) -> Running | None:
-        """Like `start`, for a request whose `stop` input is true. `running` is the request that has its id, if any."""
 
 
 def adapter_parameters(inference: Inference) -> dict[str, str]:

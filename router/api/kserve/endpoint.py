@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from router import __version__
 from router.api.access import Client, Gate
-from router.api.kserve.base import Inference, KServeModel, Running, unknown_model
+from router.api.kserve.base import Inference, Running, unknown_model
 from router.api.kserve.generate import GenerateModel
 from router.api.kserve.passthrough import PassthroughModel
 from router.api.kserve.reply import WORKER, Reply
@@ -18,6 +18,10 @@ from router.core.errors import Code, RequestError, for_client, invalid, quote
 from router.core.request import Caller
 from router.dispatch.pool import Pool
 from router.dispatch.service import Target
+
+# Made anew for each call. Its `start` and `stop` either raise, or send the responses to the reply and then end it.
+# They may be cancelled until they return, so they wait for nothing after submitting.
+KServeModel = GenerateModel | PassthroughModel
 
 SERVER_METADATA = pb.ServerMetadataResponse(
     name="trtllm-router",

@@ -47,7 +47,7 @@ class Outputs:
         self._names_rows = self._rows > 1 or not reply.route.startswith("generate")
         self._several = any(sequence.sequence_index for sequence in sequences)
 
-    def piece(self, index: int, delta: Delta, worker: str, last: bool) -> tuple[bytes, Template | None]:
+    def piece(self, index: int, delta: Delta, worker: str, last: bool, unseen: int) -> tuple[bytes, Template | None]:
         sequence = self._sequences[index]
         tensors = self._tensors([self._beams(sequence, delta)], sequence.extras, [sequence.batch_index])
         if self._several:
@@ -57,9 +57,6 @@ class Outputs:
         if only_text_changes and not (delta.finish or sequence.accumulates):
             return encoded, self._reply.template(response)
         return encoded, None
-
-    def count(self, tokens: int) -> None:
-        """An answer that shows its count gets no template."""
 
     def whole(self, answers: list[Delta], worker: str) -> bytes:
         """One response cannot be several, so a row's sequences stand where its beams would."""

@@ -51,8 +51,8 @@ class Reply:
         self._ends_with_usage = fields.stream_options.include_usage
         self._always_usage = fields.stream_options.continuous_usage_stats
 
-    def piece(self, index: int, delta: Delta, worker: str, last: bool) -> tuple[bytes, Template | None]:
-        self._made_tokens += len(delta.tokens)
+    def piece(self, index: int, delta: Delta, worker: str, last: bool, unseen: int) -> tuple[bytes, Template | None]:
+        self._made_tokens += unseen + len(delta.tokens)
         choice = self._choices[index]
         self.worker = self.worker or worker
         data = self._event([self._choice(index, delta, streamed=True)])
@@ -62,9 +62,6 @@ class Reply:
         if delta.finish or delta.logprobs is not None or choice.reader or choice.prompt_ids or self._always_usage:
             return data + _DONE if last else data, None
         return data, event_template(self._event([_choice(index, self._only_text(""), None)]))
-
-    def count(self, tokens: int) -> None:
-        self._made_tokens += tokens
 
     def whole(self, answers: list[Delta], worker: str) -> bytes:
         self.worker, self._made_tokens = worker, sum(len(answer.tokens) for answer in answers)
