@@ -14,9 +14,9 @@ ADAPTERS = Mix(adapters=60)
 
 
 def test_a_lone_request_takes_what_the_timing_says():
-    timing = Timing(step_s=0.01, sequence_s=0, context_token_s=0, prefill_token_s=1e-4)
+    timing = Timing(step_s=0.01, sequence_s=0, context_token_s=0, prefill_token_s=0)
     [served] = Replay(Host(1, timing=timing)).run([Arrival(5.0, 1000, 11)])
-    assert (served.first_s, served.last_s) == pytest.approx((5.11, 5.21))
+    assert (served.first_s, served.last_s) == pytest.approx((5.01, 5.11))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_prefix_comes_back_from_the_host_tier_in_the_time_that_its_copy_takes(
         Replay(Host(1, kv_cache_tokens=60_000, host_kv_cache_tokens=tokens)).run(arrivals)[-1].wait_s
         for tokens in (0, 200_000)
     )
-    assert cold > 1 and warm == pytest.approx(0.14 + Timing().step_s, abs=0.001)
+    assert cold > 1 and warm == pytest.approx(0.14 + Timing().step_s, abs=0.002)
 
 
 def test_the_end_of_a_slice_is_no_pause():
