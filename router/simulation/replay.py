@@ -2,8 +2,10 @@
 
 import heapq
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Literal
 
 from router.config.schema import LatencyTargets, Policy
 from router.core.errors import SetupError
@@ -25,7 +27,7 @@ _COUNTING_STEPS = 8  # `Ticket.made` is brought up to date this often
 class Host:
     gpus: int  # a worker on each
     slots: int = 8
-    policy: Policy = "cost"
+    policy: Policy | Literal["sticky"] = "cost"  # sticky sessions are only for comparison
     max_batch_size: int = 256
     kv_cache_tokens: int = 400_000
     host_kv_cache_tokens: int = 0
@@ -36,6 +38,11 @@ class Host:
     speeds: tuple[float, ...] = ()  # of the first workers, over `timing`'s
     targets: LatencyTargets = field(default_factory=LatencyTargets)
 
+    @property
+    def pauses(self) -> bool:
+        """Whether an answer can be stopped and taken up again, which a server that reserves all of it cannot do."""
+        return self.sliced or not self.reserves_max_tokens
+
 
 @dataclass(slots=True)
 class Served:
@@ -45,6 +52,7 @@ class Served:
     last_s: float = math.inf
     pause_s: float = 0.0  # the longest
     number: int = 0
+    client: Iterator[Arrival] | None = None  # that waits for the answer
 
     @property
     def wait_s(self) -> float:
@@ -60,15 +68,17 @@ class Served:
 
 class Replay:
     def __init__(self, host: Host) -> None:
-        self.scheduler = Scheduler(host.targets, host.policy)
+        self.scheduler = Scheduler(host.targets, "round_robin" if host.policy == "sticky" else host.policy)
         self.served: list[Served] = []
         self._host = host
         self._batchers: list[Batcher] = []
         self._tickets: dict[Work, Ticket] = {}
         self._works: dict[Ticket, Work] = {}
-        self._pause_over_s: dict[
-            Ticket, float
-        ] = {}  # as the router counts: a longer gap before its next token is a pause
+        # As the router counts: a longer gap before a ticket's next token is a pause.
+        self._pause_over_s: dict[Ticket, float] = {}
+        self._homes: dict[Hashable, str] = {}  # of sticky sessions
+        self._coming: list[tuple[float, int, Served]] = []
+        self._serials = count()
         self._events: list[tuple[float, int]] = []
         self._due: set[int] = set()  # the workers, and the tick, that have an event to come
         self._stepping: set[int] = set()
@@ -92,15 +102,16 @@ class Replay:
     def run(self, arrivals: Iterable[Arrival], until_s: float = math.inf) -> list[Served]:
         """After `until_s` nothing more arrives or starts, and what has started runs to its end."""
         arrivals, events, scheduler = iter(arrivals), self._events, self.scheduler
-        if arrival := next(arrivals, None):
-            events.append((arrival.at_s, _ARRIVAL))
+        # A slow engine admits only between its steps, so more ticks than steps would only slow the replay.
+        tick_s = max(TICK_S, self._host.timing.step_s / self._host.timing.speed)
+        self._expect(next(arrivals, None))
         while events:
             now, event = heapq.heappop(events)
             self._due.discard(event)
-            if event == _ARRIVAL and arrival and now <= until_s:
-                self._submit(arrival)
-                if arrival := next(arrivals, None):
-                    heapq.heappush(events, (arrival.at_s, _ARRIVAL))
+            if event == _ARRIVAL and now <= until_s:
+                self._submit(served := heapq.heappop(self._coming)[-1])
+                if not served.client:
+                    self._expect(next(arrivals, None))
             elif event >= 0 and not self._step(event, now):
                 continue
             if now > until_s:
@@ -109,8 +120,19 @@ class Replay:
             while self._schedule(now):
                 pass
             if scheduler.pending:
-                self._wake(_TICK, now + TICK_S)
+                self._wake(_TICK, now + tick_s)
         return self.served
+
+    def run_clients(self, clients: Sequence[Iterator[Arrival]], ramp_s: float, until_s: float) -> list[Served]:
+        """A closed loop. The clients begin one by one over `ramp_s`, and each waits for its answers."""
+        for number, client in enumerate(clients):
+            self._expect(replace(next(client), at_s=ramp_s * number / len(clients)), client)
+        return self.run((), until_s)
+
+    def _expect(self, arrival: Arrival | None, client: Iterator[Arrival] | None = None) -> None:
+        if arrival:
+            heapq.heappush(self._coming, (arrival.at_s, next(self._serials), Served(arrival, client=client)))
+            heapq.heappush(self._events, (arrival.at_s, _ARRIVAL))
 
     def _schedule(self, now: float) -> bool:
         moves = self.scheduler.assign(now)
@@ -125,15 +147,27 @@ class Replay:
             self._due.add(event)
             heapq.heappush(self._events, (at_s, event))
 
-    def _submit(self, arrival: Arrival) -> None:
-        self.served.append(served := Served(arrival, number=len(self.served)))
+    def _submit(self, served: Served) -> None:
+        arrival, served.number = served.arrival, len(self.served)
+        self.served.append(served)
         max_tokens = max(arrival.max_tokens or self._host.max_tokens, arrival.output_tokens)
         ticket = Ticket(arrival.at_s, arrival.prompt_tokens, max_tokens, adapter=arrival.adapter, blocks=arrival.blocks)
         ticket.tenant, ticket.priority, ticket.owner = arrival.tenant, arrival.priority, served
-        ticket.may_pause = lambda: True
+        ticket.may_pause = lambda: self._host.pauses
         sliced = self._host.sliced and self._host.reserves_max_tokens and self._host.targets.pause_s > 0
         ticket.slice_tokens = SLICE_TOKENS if sliced else 0
+        if self._host.policy == "sticky" and arrival.session is not None:
+            ticket.pinned = self._homes.setdefault(arrival.session, str(len(self._homes) % self._host.gpus))
         self.scheduler.submit(ticket)
+
+    def _finish(self, ticket: Ticket, now: float) -> None:
+        served = ticket.owner
+        served.last_s = now
+        self.scheduler.release(ticket, now, True)
+        if served.client:
+            served.arrival = replace(served.arrival, blocks=())  # a long run of agents would keep gigabytes of them
+            following = next(served.client)
+            self._expect(replace(following, at_s=now + following.at_s), served.client)
 
     def _start(self, ticket: Ticket, now: float) -> None:
         assert ticket.worker
@@ -188,8 +222,7 @@ class Replay:
                 self.scheduler.next_slice(ticket, now)
                 self._start(ticket, now)
             else:
-                ticket.owner.last_s = now
-                self.scheduler.release(ticket, now, True)
+                self._finish(ticket, now)
         if batcher.steps % _COUNTING_STEPS == 0:
             for work in batcher.decoding:
                 self._count(tickets[work], work, batcher.made(work), now)

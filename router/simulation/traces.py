@@ -1,9 +1,9 @@
-"""Reads Azure's and Mooncake's trace formats, and the router's request log."""
+"""Reads Azure's and Mooncake's trace formats, recorded agent sessions, and the router's request log."""
 
 import csv
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import fmean
@@ -14,13 +14,16 @@ import msgspec
 from router.core.errors import SetupError, quote, suggest
 from router.core.request import DEFAULT_PRIORITY
 from router.scheduling.prefixes import BLOCK_TOKENS
+from router.simulation.agents import Session, Turn
 from router.simulation.traffic import Arrival, Trace
 
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=100_000_000)]
+_Gap = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 _Lines = list[tuple[int, str]]
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _MOONCAKE_PARTS = 512 // BLOCK_TOKENS  # of one of its blocks
+_SESSION_BLOCKS = 1024 // BLOCK_TOKENS
 
 
 class _Mooncake(msgspec.Struct):
@@ -28,6 +31,11 @@ class _Mooncake(msgspec.Struct):
     input_length: _Tokens
     output_length: _Tokens
     hash_ids: list[int] = []
+
+
+class _Session(msgspec.Struct):
+    turns: list[tuple[_Tokens, _Tokens, _Tokens, _Gap]]
+    system: _Tokens = 0
 
 
 class _Logged(msgspec.Struct):
@@ -43,7 +51,7 @@ class _Logged(msgspec.Struct):
     blocks: list[int] = []
 
 
-def read_trace(path: Path, model: str | None = None) -> Trace:
+def read_trace(path: Path, model: str | None = None) -> Trace | list[Session]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -52,6 +60,8 @@ def read_trace(path: Path, model: str | None = None) -> Trace:
     try:
         if not lines or not lines[0][1].startswith("{"):
             arrivals = list(_azure(lines))
+        elif re.search(r'"turns"\s*:', lines[0][1]):
+            return list(_sessions(lines))
         elif '"input_length"' in lines[0][1]:
             arrivals = list(_mooncake(lines))
         else:
@@ -67,7 +77,7 @@ def _azure(lines: _Lines) -> Iterator[Arrival]:
     header = next((at for at, (_, line) in enumerate(lines) if "contexttokens" in line.lower()), None)
     if header is None:
         raise ValueError(
-            "not a trace; give Mooncake's JSON lines, the router's request log, "
+            "not a trace; give Mooncake's JSON lines, agents' sessions, the router's request log, "
             "or a CSV file with the columns TIMESTAMP, ContextTokens and GeneratedTokens"
         )
     delimiter = max(",;\t", key=lines[header][1].count)
@@ -103,7 +113,19 @@ def _mooncake(lines: _Lines) -> Iterator[Arrival]:
     for row in _decoded(lines, _Mooncake):
         blocks = [_MOONCAKE_PARTS * block + part for block in row.hash_ids for part in range(_MOONCAKE_PARTS)]
         del blocks[row.input_length // BLOCK_TOKENS :]
-        yield Arrival(row.timestamp / 1000, max(1, row.input_length), max(1, row.output_length), blocks=blocks)
+        lengths = max(1, row.input_length), max(1, row.output_length)
+        yield Arrival(row.timestamp / 1000, *lengths, blocks=blocks, session=_beginning(blocks))
+
+
+def _beginning(blocks: Sequence[int]) -> Hashable:
+    """Stands for the conversation, in a trace that names none."""
+    return blocks[_SESSION_BLOCKS - 1] if len(blocks) >= _SESSION_BLOCKS else None
+
+
+def _sessions(lines: _Lines) -> Iterator[Session]:
+    for row in _decoded(lines, _Session):
+        turns = [Turn(max(1, prompt), max(1, output), shared, gap_s) for prompt, output, shared, gap_s in row.turns]
+        yield Session(row.system, turns)
 
 
 def _log(lines: _Lines, model: str | None) -> Iterator[Arrival]:
@@ -118,9 +140,8 @@ def _log(lines: _Lines, model: str | None) -> Iterator[Arrival]:
     usual_tokens = round(fmean([row.output_tokens for row in rows if row.outcome == "ok"] or [1]))
     for row in rows:
         made = row.output_tokens or (1 if row.outcome == "ok" else min(usual_tokens, row.max_tokens or usual_tokens))
-        yield Arrival(
-            row.time, row.prompt_tokens, max(1, made), row.max_tokens, row.adapter, row.blocks, row.tenant, row.priority
-        )
+        lengths, session = (row.prompt_tokens, max(1, made), row.max_tokens), row.adapter or _beginning(row.blocks)
+        yield Arrival(row.time, *lengths, row.adapter, row.blocks, row.tenant, row.priority, session)
 
 
 def _decoded[Row](lines: _Lines, kind: type[Row]) -> Iterator[Row]:

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from router.cli.simulate import simulate
-from tests.simulation.test_traces import AZURE
+from tests.simulation.test_traces import AZURE, SESSIONS
 
 
 def run(arguments):
@@ -35,3 +35,45 @@ def test_capacity_grows_with_gpus():
 def test_bad_options_are_named(arguments):
     result = run(arguments)
     assert result.exit_code == 2 and arguments.split()[-2] in result.output
+
+
+def test_it_says_how_many_agents_a_host_can_serve(tmp_path):
+    (tmp_path / "sessions").write_text(SESSIONS)
+    options = f"{tmp_path}/sessions --agents 2 --max-gap-s 0 --seconds 4 --gpus 1 --speed 0.1 --output-token-s 0.1"
+    report = json.loads(run(f"{options} --capacity --json").output)
+    [row] = report["results"]
+    assert row["agents"] == 2 and row["turns_per_minute"] > 0
+    assert f"1 GPU can serve {row['capacity']} agent" in report["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("load", "said", "plotted"),
+    [
+        ("--agents 3 --gap-s 1 --turns 4 --seconds 8", "holds 3 agents is 1 GPU", "within the targets"),
+        ("--batch 30", "On 1 GPU, a batch of 30 takes", "Turns a minute"),
+    ],
+)
+def test_generated_traffic_comes_in_a_closed_loop_or_a_batch(tmp_path, load, said, plotted):
+    output = run(f"{load} --gpus 1 --policy cost,sticky --plot {tmp_path}/plot.svg").output
+    assert "Turns a" in output and "sticky" in output and said in output
+    assert plotted in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("trace", "arguments"),
+    [
+        (SESSIONS, "--rate 3"),
+        (SESSIONS, "--batch 3"),
+        (SESSIONS, "--gap-s 3"),
+        (AZURE, "--agents 3"),
+        (AZURE, "--max-gap-s 3"),
+        (AZURE, "--seed 3"),
+        ("", "--gap-s 3"),
+        ("", "--rate 3 --agents 3"),
+        ("", "--capacity --batch 3"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(tmp_path, trace, arguments):
+    (tmp_path / "trace").write_text(trace)
+    result = run(f"{tmp_path}/trace {arguments}" if trace else arguments)
+    assert result.exit_code == 2 and f"Error: {arguments.split()[0]} " in result.output

@@ -4,9 +4,11 @@ from itertools import islice
 import pytest
 
 from router.core.errors import SetupError
+from router.simulation.agents import Session, Turn
 from router.simulation.traces import read_trace
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.5000000,374,44\n2023-11-16 18:15:48,396,109\n"
+SESSIONS = '{"system":128,"turns":[[640,20,0,0],[1000,0,576,3.5],[3000,30,960,90]]}\n{"turns":[[700,10,0,0]]}\n'
 
 
 @pytest.fixture
@@ -74,8 +76,28 @@ def test_one_model_is_chosen_from_a_log(read):
         (AZURE.replace("GeneratedTokens", "Out"), "no column generatedtokens"),
         (logged({"time": 1}, {"time": 1}), "different times"),
         (logged({"time": 1}, {"time": 2, "prompt_tokens": -1}), "line 2 .*prompt_tokens"),
+        (SESSIONS[:-9], "line 2 .*truncated"),
+        (SESSIONS.replace(",3.5", ""), "line 1 .*length 4"),
+        (SESSIONS.replace("3.5", "-1"), "line 1 .*>= 0"),
+        (SESSIONS.replace("3.5", '"nan"'), "line 1"),
+        (SESSIONS + logged({"time": 1}), "line 3 .*turns"),
     ],
 )
 def test_a_bad_trace_is_refused_with_its_cause(read, text, message):
     with pytest.raises(SetupError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [SESSIONS, "\ufeff\r\n" + SESSIONS.replace("\n", "\r\n \r\n"), SESSIONS.rstrip().replace('":', '" : ')],
+)
+def test_sessions_as_people_save_them(read, text):
+    assert read(text) == [
+        Session(128, [Turn(640, 20, 0, 0), Turn(1000, 1, 576, 3.5), Turn(3000, 30, 960, 90)]),
+        Session(0, [Turn(700, 10, 0, 0)]),
+    ]
+
+
+def test_a_log_with_an_adapter_named_turns_is_still_a_log(read):
+    assert read(logged({"time": 1, "adapter": "turns"}, {"time": 2})).rate == 1
