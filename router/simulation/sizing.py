@@ -44,17 +44,19 @@ class Score:
         return f"a batch of {self.requests}" if self.batch_s else f"{self.rate:.3g} requests a second"
 
 
-def score(host: Host, traffic: Traffic, rate: float, seconds: float, warm_s: float | None = None) -> Score:
-    """Traffic goes on past `seconds`, uncounted, so that a request that is kept waiting cannot hide."""
+def score(
+    host: Host, traffic: Traffic, rate: float, seconds: float, warm_s: float | None = None, after_s: float = math.inf
+) -> Score:
+    """Traffic goes on past `seconds`, for at most `after_s`, so that a request that is kept waiting cannot hide."""
     replay, warm_s = Replay(host), warm_s or min(_WARM_UP_S, seconds / 6)
-    served = replay.run(traffic(rate), seconds + _longest_s(host))
+    served = replay.run(traffic(rate), seconds + min(after_s, _longest_s(host)))
     counted = [one for one in served if warm_s <= one.arrival.at_s < seconds] or served[:1]
     return replace(_score(host, replay, counted, warm_s, seconds), rate=rate)
 
 
-def score_agents(host: Host, clients: Clients, agents: int, seconds: float) -> Score:
+def score_agents(host: Host, clients: Clients, agents: int, seconds: float, after_s: float = math.inf) -> Score:
     """A turn that is still waiting at the end counts with its wait until then, so a starved agent shows."""
-    replay, warm_s, end_s = Replay(host), _CLOSED_WARM_UP * seconds, seconds + _longest_s(host)
+    replay, warm_s, end_s = Replay(host), _CLOSED_WARM_UP * seconds, seconds + min(after_s, _longest_s(host))
     served = replay.run_clients([clients(number) for number in range(agents)], warm_s / 2, end_s)
     counted = [one for one in served if one.last_s >= warm_s and one.arrival.at_s < seconds] or served
     return replace(_score(host, replay, counted, warm_s, seconds, end_s), agents=agents)
