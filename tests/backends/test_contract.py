@@ -237,6 +237,8 @@ def test_a_deadline_ends_a_request(backend, api):
 
 def test_a_drained_worker_finishes_its_work_and_gets_no_more(backend):
     first, second = backend.ids
+    for api in APIS:  # a first request may ask the server something before it runs, and a held one does not answer
+        backend.ask(api, worker=first)
     with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
         with backend.held():
             calls = {api: stack.enter_context(backend.begin(api, worker=first)) for api in APIS}
