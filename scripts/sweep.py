@@ -1,8 +1,6 @@
-"""Compares the default policy with least requests and sticky sessions, on random hosts and traffic in virtual time.
+"""python -m scripts.sweep [--cases 36] [--seed 1] [--case N ...] [--requests 4000]
 
-python -m scripts.sweep --cases 40 --seed 1
-python -m scripts.sweep --seed 1 --case 17 --requests 20000
-
+Compares the default policy with least requests and sticky sessions, on random hosts and traffic in virtual time.
 It exits with 1 if the default is ever over 3% behind in throughput, or 3 points in the share within the targets.
 """
 
@@ -87,6 +85,8 @@ def draw_case(seed, number):
         case = Case(number, _draw_host(rng, step_s, workers, mix), mix, sharing, loop, load)
         if _is_measurable(case):
             break
+    if loop == "batch":  # else chance decides when the longest answer starts, and with that when the batch ends
+        mix = replace(mix, spread=0.3)
     gap_s = rng.choice((0, case.running / case.guessed_rate)) if loop == "closed" else 0
     burstiness = rng.choice((1, 3)) if loop == "open" else 1
     return replace(case, mix=replace(mix, gap_s=gap_s, burstiness=burstiness, conversations=2 * case.running))
@@ -136,7 +136,7 @@ def _is_measurable(case):
     return (
         7 * case.running <= REQUESTS
         and REQUESTS / case.guessed_rate >= 10 * case.host.targets.first_token_s
-        and REQUESTS * case.mix.output_tokens / case.batch <= 200_000  # steps
+        and REQUESTS * case.mix.output_tokens / (case.batch * min(1, case.load)) <= 200_000  # steps
     )
 
 
@@ -174,17 +174,19 @@ def sweep(seed, numbers, requests=REQUESTS):
     behind = []
     for number in numbers:
         scores = compare(case := draw_case(seed, number), requests)
+        if TOLERANCE < max(shortfalls(scores)) < 3 * TOLERANCE:  # a longer run tells whether that was chance
+            scores = compare(case, 3 * requests)
         throughput, share = shortfalls(scores)
         if failed := max(throughput, share) > TOLERANCE:
             behind.append(number)
-        cells = [f"{one.policy} {one.turns_per_minute:.4g} a minute, {one.met:.1%}" for one in scores]
+        cells = [f"{one.policy} {one.turns_per_minute:,.1f} a minute, {one.met:.1%}" for one in scores]
         verdict = f"{'BEHIND' if failed else 'ok':6} {-throughput:+6.1%} {-100 * share:+5.1f} points"
         print(f"{number:3} {case}\n    {verdict} | {' | '.join(cells)}", flush=True)
     return behind
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--cases", type=int, default=36, help="how many (default: %(default)s)")
     parser.add_argument("--case", type=int, nargs="+", help="run only these")
     parser.add_argument("--seed", type=int, default=1)

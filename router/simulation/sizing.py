@@ -51,7 +51,8 @@ def score(
     replay, warm_s = Replay(host), warm_s or min(_WARM_UP_S, seconds / 6)
     served = replay.run(traffic(rate), seconds + min(after_s, _longest_s(host)))
     counted = [one for one in served if warm_s <= one.arrival.at_s < seconds] or served[:1]
-    return replace(_score(host, replay, counted, warm_s, seconds), rate=rate)
+    # Answers count from the start, or a backlog from the warm-up would pass for throughput.
+    return replace(_score(host, replay, counted, 0.0, seconds), rate=rate)
 
 
 def score_agents(host: Host, clients: Clients, agents: int, seconds: float, after_s: float = math.inf) -> Score:
