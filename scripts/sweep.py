@@ -113,8 +113,7 @@ def _draw_host(rng, step_s, workers, mix):
     usual, targets = Timing(), LatencyTargets()
     slowness = step_s / usual.step_s
     if rng.random() < 0.5:  # otherwise its owner has left them alone, though a slow engine can never meet them
-        names = ("first_token_s", "prompt_token_s", "output_token_s", "pause_s")
-        targets = LatencyTargets(**{name: slowness * getattr(targets, name) for name in names})
+        targets = LatencyTargets(**{name: slowness * getattr(targets, name) for name in targets.__struct_fields__})
     max_tokens = 4 * mix.output_tokens
     longest = mix.prefix_tokens + (2 * mix.turns + 20) * (mix.prompt_tokens + mix.output_tokens)
     kv_tokens, kv = max(longest, rng.choice((30_000, 100_000, 400_000))), rng.choice(("grow", "slices", "reserve"))
@@ -186,7 +185,7 @@ def sweep(seed, numbers, requests=REQUESTS):
 
 
 def main():
-    parser = argparse.ArgumentParser(usage=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", type=int, default=36, help="how many (default: %(default)s)")
     parser.add_argument("--case", type=int, nargs="+", help="run only these")
     parser.add_argument("--seed", type=int, default=1)
