@@ -81,7 +81,7 @@ class Client:
             raise RequestError(Code.PERMISSION_DENIED, f"this API key may not use {what}")
 
     def find(self, name: str, protocol: str | None = None) -> Target | None:
-        if target := self.service.find(name, protocol):
+        if target := self.service.find(name, protocol, self.may_use):
             self.check(target.pool.name, target.adapter)
             self._called = name
         return target

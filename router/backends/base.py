@@ -47,8 +47,8 @@ class Attempt(Protocol):
     def output(self, item: Any, tokens: int) -> None:
         """Pass `item` to the API; None only counts the tokens."""
 
-    def count_prompt(self, tokens: int) -> None:
-        """The worker's own count replaces the estimate."""
+    def count_prompt(self, tokens: int, cached: int | None = None) -> None:
+        """The worker's own counts replace the estimates."""
 
     def move_on(self) -> bool:
         """Keep its next attempt to the workers that it has not tried, and say whether it can have one there."""

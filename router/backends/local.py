@@ -84,6 +84,9 @@ class LocalBackend(Backend):
 
     def _deliver(self, step: Step) -> None:
         attempts = self._attempts
+        for number, cached in step.cached_tokens.items():
+            if attempt := attempts.get(number):
+                attempt.count_prompt(attempt.request.prompt_tokens, cached)
         for delta in step.deltas:
             if (attempt := attempts.get(delta.id)) is None:
                 continue
@@ -115,4 +118,5 @@ def _merged(steps: list[Step]) -> Step:
             if (first := deltas.setdefault(delta.id, delta)) is not delta:
                 first.absorb(delta)
     report = next((step.report for step in reversed(steps) if step.report), None)
-    return Step(list(deltas.values()), [failure for step in steps for failure in step.failures], report)
+    cached = {number: tokens for step in steps for number, tokens in step.cached_tokens.items()}
+    return Step(list(deltas.values()), [failure for step in steps for failure in step.failures], report, cached)

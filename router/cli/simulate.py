@@ -71,6 +71,8 @@ _POSITIVE = _Number(1e-3, 1e6)
 @click.option("--first-token-s", type=_POSITIVE, default=1.0, help="This and the next three: the latency targets.")
 @click.option("--prompt-token-s", type=_Number(0, 1e6), default=0.00005)
 @click.option("--output-token-s", type=_POSITIVE, default=0.05)
+@click.option("--passed-over-s", type=_Number(0, 1e6), default=10.0, help="For how long later requests may go first.")
+@click.option("--hold-s", type=_Number(0, 1e6), default=200.0, help="The longest that a conversation is held.")
 @click.option("--pause-s", type=_Number(0, 1e6), default=2.0)
 @click.option("--adapters", type=click.IntRange(0, 1_000_000), default=0, help="This and the rest: with no TRACE.")
 @click.option("--prefixes", type=click.IntRange(1, 1_000_000), default=1, help="Shared prefixes, if no adapters.")
@@ -106,7 +108,7 @@ def simulate(trace: Path | None, **options: Any) -> None:
         reserves_max_tokens=options["kv"] != "grow",
         sliced=options["kv"] == "slices",
         timing=Timing(speed=options["speed"], cache=options["cache"]),
-        targets=LatencyTargets(**{name: options[name] for name in LatencyTargets.__struct_fields__ if name in options}),
+        targets=LatencyTargets(**{name: options[name] for name in LatencyTargets.__struct_fields__}),
     )
     trials = list(
         product(sorted(options["gpus"]), sorted(options["slots"])[: None if adapters else 1], options["policy"])

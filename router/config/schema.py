@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 Count = Annotated[int, Meta(ge=1)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -38,6 +39,8 @@ class LatencyTargets(Section):
     prompt_token_s: Annotated[float, Meta(ge=0)] = 0.00005
     output_token_s: Positive = 0.05
     pause_s: Annotated[float, Meta(ge=0)] = 2.0
+    passed_over_s: Annotated[float, Meta(ge=0)] = 10.0
+    hold_s: Annotated[float, Meta(ge=0)] = 200.0
 
     def first_s(self, prompt_tokens: int) -> float:
         return self.first_token_s + self.prompt_token_s * prompt_tokens
@@ -149,3 +152,8 @@ class Config(Section):
     log: Log = field(default_factory=Log)
     share_messages: bool = True
     shutdown_grace_s: Annotated[float, Meta(ge=0)] = 30.0
+
+    @property
+    def targets(self) -> LatencyTargets:
+        """No request is held for so long that it times out in the queue."""
+        return replace(self.latency_targets, hold_s=min(self.latency_targets.hold_s, self.queue.timeout_s / 2))

@@ -233,6 +233,7 @@ class Step(Struct, tag=True, omit_defaults=True):
     deltas: list[Delta] = []
     failures: list[Failure] = []
     report: Report | None = None  # sent when it changed
+    cached_tokens: dict[int, int] = {}  # for each job that has just begun, how much of its prompt needed no prefill
 
 
 class Heartbeat(Struct, tag=True):

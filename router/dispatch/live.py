@@ -144,8 +144,12 @@ class LiveRequest:
         self._delivered = True
         self._receiver.output(item, self._worker_id)
 
-    def count_prompt(self, tokens: int) -> None:
-        self.ticket.prompt_tokens = tokens
+    def count_prompt(self, tokens: int, cached: int | None = None) -> None:
+        ticket = self.ticket
+        ticket.prompt_tokens = tokens
+        # An answer that was resumed finds its own tokens, and several answers count their prompt in several ways.
+        if cached is not None and ticket.worker and ticket.sequences == 1 and not (self.pauses or self.resumes):
+            self.pool.scheduler.report_cached(ticket, cached)
         if on_count := self.request.on_count:
             self.request.on_count = None
             on_count(tokens)

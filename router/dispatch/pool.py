@@ -23,8 +23,9 @@ from router.dispatch.worker import Worker
 from router.model.encoder import Encoder
 from router.model.language import LanguageModel, no_tokenizer
 from router.plan import ModelPlan
-from router.scheduling.scheduler import TICK_S, Scheduler
+from router.scheduling.scheduler import Scheduler
 from router.scheduling.ticket import Ticket
+from router.scheduling.tuning import TICK_S
 from router.tasks import Tasks
 
 # Enough for every request on a few full workers at once, but failing servers cannot multiply the load for long.
@@ -52,7 +53,7 @@ class Pool:
         self.encoder = encoder  # None for existing servers
         self.backend_type = backend_type
         self.tell = tell
-        self.scheduler = Scheduler(config.latency_targets, plan.settings.policy)
+        self.scheduler = Scheduler(config.targets, plan.settings.policy)
         self.workers: dict[str, Worker] = {}
         self.requests: set[LiveRequest] = set()
         self.totals = Totals()

@@ -51,7 +51,7 @@ class Service:
     def pool_of(self, worker: Worker) -> Pool:
         return (self.pools | self._leaving)[worker.pool.name]
 
-    def find(self, name: str, protocol: str | None = None) -> Target | None:
+    def find(self, name: str, protocol: str | None, may_use: Callable[[str], bool]) -> Target | None:
         """Hosts that speak both protocols offer each name twice; the caller's, "triton" or "openai", settles it."""
         if pool := self.names.get(name):
             return Target(pool)
@@ -62,6 +62,7 @@ class Service:
                 found.append(Target(pool, model=name))
             elif name in pool.catalogue or any(name in worker.adapters for worker in workers):
                 found.append(Target(pool, name))
+        found = [target for target in found if may_use(target.pool.name)] or found[:1]
         if len(found) > 1 and protocol:
             others = set(SERVER_ENGINES) - {protocol}
             found = [target for target in found if target.pool.plan.engine not in others] or found
@@ -89,7 +90,7 @@ class Service:
         for model in plan.models:
             pool = self.pools[model.name]
             pool.plan, pool.config = model, plan.config
-            pool.scheduler.targets, pool.scheduler.policy = plan.config.latency_targets, model.settings.policy
+            pool.scheduler.targets, pool.scheduler.policy = plan.config.targets, model.settings.policy
             self._members[model.name].follow_plan()
             lone = len(plan.models) == 1 and model.engine != "triton"  # Triton servers have those names themselves
             self.names |= dict.fromkeys([*model.settings.aliases, *(TRITON_NAMES if lone else ())], pool)

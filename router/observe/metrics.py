@@ -30,7 +30,7 @@ _MODEL_COUNTERS = {
     "judged": ("judged_requests", "Requests that were compared with the latency targets"),
     "within_target": ("within_target_requests", "Requests that met the latency targets"),
     "prompt_tokens": ("prompt_tokens", "Prompt tokens sent to workers"),
-    "cached_tokens": ("cached_prompt_tokens", "Prompt tokens that the worker was expected to have cached"),
+    "cached_tokens": ("cached_prompt_tokens", "Prompt tokens that were cached, by the worker's count or an estimate"),
     "output_tokens": ("output_tokens", "Tokens made"),
     "retries": ("retries", "Attempts after a request's first"),
     "resumes": ("resumes", "Retries that went on from tokens already made"),

@@ -11,6 +11,7 @@ TEXT_KEYS = ("content", "text", "reasoning", "reasoning_content")
 class Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    cached_tokens: int | None = None
 
 
 class _Function(TypedDict, total=False):
@@ -38,7 +39,12 @@ class Choice(Struct, gc=False):
     prompt_token_ids: msgspec.Raw = msgspec.Raw()  # in a completion
 
 
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
 class _Usage(Usage, gc=False):
+    prompt_tokens_details: _Details | None = None
     input_tokens: int | None = None  # this and the next: /v1/responses
     output_tokens: int | None = None
 
@@ -56,9 +62,10 @@ class _Whole(Struct, gc=False):
 
     def counts(self) -> Usage | None:
         if usage := self.usage:
-            return Usage(usage.prompt_tokens or usage.input_tokens, usage.completion_tokens or usage.output_tokens)
+            prompt, made = usage.prompt_tokens or usage.input_tokens, usage.completion_tokens or usage.output_tokens
+            return Usage(prompt, made, details.cached_tokens if (details := usage.prompt_tokens_details) else None)
         if timings := self.timings:
-            return Usage(timings.cache_n + timings.prompt_n, timings.predicted_n)
+            return Usage(timings.cache_n + timings.prompt_n, timings.predicted_n, timings.cache_n)
         return self.response.counts() if self.response else None
 
 

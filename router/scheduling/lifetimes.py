@@ -64,7 +64,7 @@ class Lifetimes:
         slots = load.lifetime_slots(ticket)
         if slots > load.lifetime_left:
             return False
-        if ticket.urgent or not any(holder.serves(ticket) for holder in self._holders.get(ticket.adapter, ())):
+        if ticket.overdue or not any(holder.serves(ticket) for holder in self._holders.get(ticket.adapter, ())):
             return True
         if self._distinct + self._unseen <= self._total and self._left - slots < self._unseen:
             return False

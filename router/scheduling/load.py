@@ -1,25 +1,22 @@
-"""The scheduler's model of one worker, kept from its own decisions and the token stream."""
+"""The scheduler's model of what one worker holds, kept from its own decisions."""
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 from router.core.messages import slots_for
-from router.scheduling.learning import Rates, Usage
+from router.scheduling import tuning
+from router.scheduling.estimates import Estimates
+from router.scheduling.kv_cache import KvCache
 from router.scheduling.lifetimes import Lifetimes
-from router.scheduling.prefixes import BLOCK_TOKENS, PrefixCache
+from router.scheduling.pace import Pace
 from router.scheduling.residency import Residency
 from router.scheduling.slices import slice_end
 from router.scheduling.ticket import Ticket
 
 _UNLIMITED = 1 << 60
-_GUESSED_CACHE_TOKENS = 200_000
-_SHORTEST_PREFIX = 256  # a shorter match saves too little to choose a worker by
-_RECENT_S = 2.5
-_HEADROOM = 0.1  # the share of KV cache that new tickets leave for answers to grow into
-_ESTIMATE_MARGIN = 2  # a prompt's length can be an estimate, and this many times too high
-_FEWEST_STEPS = 8  # tokens come in bursts, so a shorter answer says little about a step
+_GUESSED_CACHE_TOKENS = 400_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,84 +43,44 @@ class Capacity:
 class _Stay:
     """One ticket on one worker."""
 
+    prefix: Sequence[int]
+    prompt_tokens: int  # as estimated at its start
     kv_tokens: int
-    context_tokens: float  # on average over its answer
-    stall_s: float
-    queued: bool  # behind other prompts
-    # These three are taken at its start, and again at its first token.
-    since_s: float
-    made: int
-    meters: tuple[float, int, int]
-
-
-@dataclass(slots=True)
-class Pause:
-    """An adapter's answers, while they are out of their slot."""
-
-    tickets: dict[Ticket, int]  # -> the KV tokens kept for it
-    due_s: float  # any later, and they fall behind the token target
-    limit_s: float  # any later, and the pause is too long
-
-
-@dataclass(slots=True)
-class Lender:
-    """The running adapter that is best paused, if any can be."""
-
-    chosen_s: float
-    adapter: str = ""
-    worth_s: float = -math.inf
-    behind_s: float = -math.inf  # when, if paused now, it would fall behind the token target
-    limit_s: float = -math.inf  # when that pause would be too long
-    priority: int = 0  # the best among its tickets
-    checked_s: float = -math.inf
-    pays: bool = False  # as of then
-
-
-def time_per_token_s(step_s: float, stalled: float) -> float:
-    return step_s / max(0.15, 1 - stalled)
+    cached: int  # blocks of its prefix that should be on the GPU; this and the next are 0 once they have been checked
+    evicted: int  # those after them that once were
 
 
 class Load:
-    def __init__(self, worker: str, capacity: Capacity, rates: Rates, lifetimes: Lifetimes) -> None:
+    def __init__(self, worker: str, capacity: Capacity, estimates: Estimates, lifetimes: Lifetimes) -> None:
         self.worker = worker
         self.open = False  # takes tickets that are not pinned to it
         self.adapters = Residency(0, 0)
+        self.cache = KvCache()
+        self.pace = Pace(estimates.rates)
         self.adapters_seen: dict[str, int] = {}  # -> its slots; this and the next are kept only under a lifetime budget
         self.lifetime = self.lifetime_left = capacity.adapter_lifetime or 0
-        self.tickets: dict[Ticket, _Stay] = {}
-        self.prefilling: set[Ticket] = set()
-        self.sharers: dict[str, dict[Ticket, None]] = {}  # by adapter
+        self.tickets: dict[Ticket, _Stay] = {}  # paused ones too, which keep their room so that they can always go on
+        self.sequences = 0
+        self.accounts: Counter[tuple[int, str]] = Counter()  # a priority and a tenant -> its tickets
+        self.by_adapter: dict[str, dict[Ticket, None]] = {}
         self.fixed: Counter[str] = Counter()  # adapter -> its tickets that cannot be paused
-        self.paused: dict[str, Pause] = {}  # by adapter
-        self.lender: Lender | None = None  # kept until something changes
-        self.sequences = 0  # this and the next count paused tickets too, so they can always go on
-        self.kv_tokens = 0
+        self.paused: dict[str, float] = {}  # adapter -> when it is due to go on
+        self.lender = -math.inf, ""  # the adapter that is best paused, after when that was decided
         self.lone_slots = 0.0  # roughly, the slots that one request holds alone: they free sooner if steps are faster
-        self.drift = 0.0  # the logarithm of its times over a typical worker's
-        self.slowness = 1.0  # that ratio, where it is more than noise
         self.turn = 0  # the number of its latest start, which breaks ties
-        self.awaited_s = -math.inf  # until when some ticket waits for this worker in particular
-        self._rates = rates
+        self._estimates = estimates
         self._lifetimes = lifetimes
         self._growing = 0  # answers that have another slice to come
-        self._context_tokens = 0.0
-        self._prefilled_s = -math.inf  # when it will be through the prompts that it has
-        self._stalled = 0.0
-        self._changed_s = -math.inf
-        self._context_seconds = 0.0  # this and the next two only ever grow
-        self._prefill_tokens = 0
-        self._adapter_loads = 0
         self.resize(capacity)
 
     def resize(self, capacity: Capacity) -> None:
-        """Its tickets stay, even if they no longer fit. What it had cached is forgotten."""
+        """Its tickets stay, even if they no longer fit."""
         self.capacity = capacity
         self.sized = bool(capacity.max_batch_size or capacity.kv_cache_tokens)
         self.adapters.resize(capacity.gpu_slots or _UNLIMITED, capacity.host_slots or 0)
+        self.cache.tokens = capacity.kv_cache_tokens or _GUESSED_CACHE_TOKENS
         self._most_sequences = capacity.max_batch_size or _UNLIMITED
         self._most_kv_tokens = capacity.kv_cache_tokens or _UNLIMITED
-        cache_tokens = (capacity.kv_cache_tokens or _GUESSED_CACHE_TOKENS) + capacity.host_kv_cache_tokens
-        self._prefixes = PrefixCache(cache_tokens if capacity.prefix_cache else 0)
 
     def serves(self, ticket: Ticket) -> bool:
         """Whether the ticket may come here, were its adapter no obstacle."""
@@ -133,12 +90,10 @@ class Load:
 
     def may_run(self, ticket: Ticket) -> bool:
         """Whether it could, given room."""
-        capacity = self.capacity
-        if not self.serves(ticket) or ticket.rank > (capacity.max_rank or _UNLIMITED):
+        if not self.serves(ticket) or ticket.rank > (self.capacity.max_rank or _UNLIMITED):
             return False
-        if not (capacity.adapter_lifetime and ticket.adapter) or ticket.adapter in self.adapters_seen:
-            return True
-        return self._lifetimes.allows(self, ticket)
+        unseen = self.lifetime and ticket.adapter and ticket.adapter not in self.adapters_seen
+        return not unseen or self._lifetimes.allows(self, ticket)
 
     def slots(self, ticket: Ticket) -> int:
         return slots_for(ticket.rank, self.capacity.slot_rank)
@@ -147,223 +102,163 @@ class Load:
         return slots_for(ticket.rank, self.capacity.lifetime_rank or self.capacity.slot_rank)
 
     def has_slot(self, ticket: Ticket) -> bool:
-        """A wide adapter starts on one free slot, and waits in the engine for the rest.
-
-        If it waited here for all of them, narrow adapters would take each slot as it freed.
-        """
+        """A wide adapter starts on one free slot. If it waited for all, narrow ones would take each as it freed."""
         return not ticket.adapter or self.adapters.admits(ticket.adapter)
 
     def could_hold(self, ticket: Ticket) -> bool:
-        """Whether the ticket would fit if nothing else ran here."""
+        """Whether the ticket would fit if nothing else ran here. Its length can be an estimate, and twice too high."""
         return (
             ticket.sequences <= self._most_sequences
-            and self._kv_tokens(ticket, ticket.made) <= self._most_kv_tokens
-            and ticket.prompt_tokens <= _ESTIMATE_MARGIN * (self.capacity.max_seq_len or _UNLIMITED)
+            and self.kv_tokens(ticket) <= self._most_kv_tokens
+            and ticket.prompt_tokens <= 2 * (self.capacity.max_seq_len or _UNLIMITED)
         )
 
     def fits(self, ticket: Ticket) -> bool:
         """An idle worker takes anything, so that what can never fit gets the engine's error and does not wait."""
-        headroom = _HEADROOM * self._most_kv_tokens if self._growing else 0
-        return not self.sequences or (
-            self.sequences + ticket.sequences <= self._most_sequences
-            and self.kv_tokens + self._kv_tokens(ticket, ticket.made) + headroom <= self._most_kv_tokens
-        )
+        if not self.sequences or self.sequences + ticket.sequences > self._most_sequences:
+            return not self.sequences
+        room = self._most_kv_tokens * (tuning.AIM if self._growing else 1) - self.cache.used_tokens
+        lacking = self.kv_tokens(ticket) - room
+        return lacking <= 0 or lacking <= self.cache.find(ticket.prefix)[0] * ticket.block_tokens
 
     @property
     def full(self) -> bool:
-        return self.sequences >= self._most_sequences or self.kv_tokens >= self._most_kv_tokens
+        return self.sequences >= self._most_sequences or self.cache.used_tokens >= self._most_kv_tokens
 
-    def has_cached(self, ticket: Ticket) -> bool:
-        """Its adapter, or any of its prompt."""
-        return ticket.adapter in self.adapters.host or self._prefixes.cached_tokens(ticket.blocks) > 0
+    def kv_tokens(self, ticket: Ticket) -> int:
+        """What the engine would set aside for it, if it started now."""
+        made, reserves = ticket.made, self.capacity.reserves_max_tokens
+        answer = self._slice_end(ticket, made) if reserves else made + int(ticket.expected_tokens)
+        return ticket.prompt_tokens and ticket.sequences * (ticket.prompt_tokens + answer)
 
-    def stall_s(self, ticket: Ticket) -> float:
-        """For how long the ticket's uncached prompt and its adapter would stop a typical worker."""
-        rates = self._rates
-        return rates.prefill_token_s * self._new_tokens(ticket) + rates.adapter_load_s * self._lacks(ticket.adapter)
+    @property
+    def recall(self) -> float:
+        """The share of an evicted context that costs nothing to bring back."""
+        return self._estimates.recall.value * (1 - tuning.HOST_COPY) * self.capacity.prefix_cache
 
-    def repeat_s(self, ticket: Ticket) -> float:
-        """For how long it would prefill a running ticket's own tokens again, after a pause or a slice."""
-        return self._rates.prefill_token_s * self._repeated_tokens(ticket)
+    def is_warm(self, ticket: Ticket) -> bool:
+        """Whether it has, or once had, anything that the ticket needs."""
+        if ticket.adapter in self.adapters.host or ticket.seen_on == self.worker:
+            return True
+        return self.cache.find(ticket.prefix)[1] > 0
 
-    def slot_steps(self, ticket: Ticket) -> float:
-        """For how many more steps a slot would be held, if the ticket ran here."""
-        tokens = ticket.expected_tokens
-        pause = self.paused.get(ticket.adapter)
-        if not (sharers := pause.tickets if pause else self.sharers.get(ticket.adapter)):
-            return tokens
-        left = max([other.expected_tokens - other.made for other in islice(reversed(sharers), 8)])
-        return 0.7 * max(0.0, tokens - max(left, 0.0)) + 0.2 * tokens / len(sharers)  # lengths are only guesses
+    def prefill_s(self, ticket: Ticket, cached: int) -> float:
+        """For how long its adapter and its prompt would stop a typical worker, with `cached` blocks on the GPU."""
+        rates = self._estimates.rates
+        seconds = rates.prefill_s(self._free_tokens(ticket, cached), ticket.prompt_tokens + ticket.made)
+        return seconds + rates.adapter_load_s if self._lacks(ticket.adapter) else seconds
 
-    def backlog_s(self, now: float) -> float:
-        return self._prefilled_s - now if self._prefilled_s > now else 0.0
-
-    def step_s(self) -> float:
-        """With no prompt in it."""
-        return self.slowness * (self._rates.step_s + self._rates.context_token_s * self._context_tokens)
-
-    def token_s(self, now: float) -> float:
-        return time_per_token_s(self.step_s(), self.stalled(now))
-
-    def stalled(self, now: float) -> float:
-        """The share of its recent time that went on prompts and adapter loads."""
-        return self._stalled * math.exp((self._changed_s - now) / _RECENT_S) if self.tickets else 0.0
+    def kept_tokens(self, ticket: Ticket) -> int:
+        """How much of a running ticket needs no prefill, to go on after a pause or a slice."""
+        return self.capacity.prefix_cache * (ticket.prompt_tokens + self.capacity.answer_cache * ticket.made)
 
     def add(self, ticket: Ticket, now: float) -> None:
-        self._advance(now)
-        stall_s = self.slowness * self.stall_s(ticket)
-        kv_tokens, queued = self._kv_tokens(ticket, ticket.made), bool(self.prefilling)
-        stay = _Stay(kv_tokens, ticket.context_tokens, stall_s, queued, now, ticket.made, self._meters())
-        self.tickets[ticket] = stay
-        self._cut_slice(ticket, ticket.made)
-        if ticket.watched:
-            self.prefilling.add(ticket)
+        prefix = ticket.prefix if self.capacity.prefix_cache else ()
+        cached, kv_tokens = self.cache.find(prefix)[1], self.kv_tokens(ticket)
+        self.tickets[ticket] = _Stay(prefix, ticket.prompt_tokens, kv_tokens, cached, self._evicted(ticket, cached))
+        ticket.cached_tokens = int(self._free_tokens(ticket, cached))
+        ticket.tier = self.adapters.tier(ticket.adapter) if ticket.adapter else None
+        self.cache.acquire(prefix, ticket.block_tokens, kv_tokens)
         self.sequences += ticket.sequences
-        self.kv_tokens += stay.kv_tokens
-        self._context_tokens += stay.context_tokens
-        self._stall(stall_s, now)
-        if ticket.adapter not in self.paused:
-            ticket.cached_tokens = self._prefixes.cached_tokens(ticket.blocks)
-            ticket.tier = self.adapters.tier(ticket.adapter) if ticket.adapter else None
-        self._prefill_tokens += self._new_tokens(ticket)
-        self._adapter_loads += self._lacks(ticket.adapter)
-        self._prefixes.add(ticket.blocks)
+        self.accounts[ticket.priority, ticket.tenant] += 1
+        self._cut_slice(ticket, ticket.made)
+        self._run(ticket, ticket.cached_tokens, now)
         if ticket.adapter:
-            self.adapters.acquire(ticket.adapter, self.slots(ticket))
-            self.sharers.setdefault(ticket.adapter, {})[ticket] = None
-            if not ticket.pausable:
-                self.fixed[ticket.adapter] += 1
-            self._count_lone_slots()
+            self.by_adapter.setdefault(ticket.adapter, {})[ticket] = None
+            self.fixed.update([ticket.adapter] * (not ticket.pausable))
             self._lifetimes.spend(self, ticket.adapter, self.lifetime_slots(ticket))
+
+    def first_token(self, ticket: Ticket, now: float) -> None:
+        """Not every server says what it had cached, but a tier in host memory shows in the time of a prefill too."""
+        stay, self.lender = self.tickets[ticket], (-math.inf, "")
+        # An engine that is short of KV cache makes a request wait, which would be taken for slow prefill.
+        timed, doubtful = self.cache.used_tokens < tuning.AIM * self._most_kv_tokens, stay.evicted > stay.cached
+        seconds, alone = self.pace.first_token(ticket, now, learn=timed and not doubtful)
+        if doubtful:
+            start, end = stay.cached * ticket.block_tokens, (stay.cached + stay.evicted) * ticket.block_tokens
+            prefill_s = self._estimates.rates.prefill_s
+            spared = (prefill_s(start, ticket.prompt_tokens) - seconds / self.pace.slowness) / prefill_s(start, end)
+            if alone or spared > 1 / 2:  # other prompts can only have made it slower
+                self._estimates.recall.add(min(1.0, max(0.0, spared / (1 - tuning.HOST_COPY))), stay.evicted)
+
+    def report_cached(self, ticket: Ticket, tokens: int) -> None:
+        stay = self.tickets[ticket]
+        blocks = tokens / (ticket.prompt_tokens or 1) * stay.prompt_tokens / (ticket.block_tokens or 1)
+        self._estimates.hits.add(min(1.0, blocks / (stay.cached or 1)), stay.cached)
+        self._estimates.recall.add(min(1.0, max(0.0, blocks - stay.cached) / (stay.evicted or 1)), stay.evicted)
+        ticket.cached_tokens, stay.cached, stay.evicted = tokens, 0, 0
 
     def next_slice(self, ticket: Ticket, now: float) -> None:
         """It always goes on. If the KV cache is then overbooked, it waits in the engine and nothing new starts here."""
-        self._advance(now)
-        stay, made = self.tickets[ticket], int(ticket.slice_end)
-        self.kv_tokens -= stay.kv_tokens
-        stay.kv_tokens = self._kv_tokens(ticket, made)
-        self.kv_tokens += stay.kv_tokens
+        made = int(ticket.slice_end)
         self._growing -= 1
-        self._cut_slice(ticket, made)
-        self._prefill_tokens += self._repeated_tokens(ticket)
-        self._stall(self.slowness * self.repeat_s(ticket), now)
+        more = ticket.sequences * (self._cut_slice(ticket, made) - made) * self.capacity.reserves_max_tokens
+        self.tickets[ticket].kv_tokens += more
+        self.cache.reserve(more)
+        self.pace.prefill(ticket, self.kept_tokens(ticket), False, now)
 
-    def first_token(self, ticket: Ticket, now: float) -> None:
-        if not self._end_prefill(ticket, now):
-            return
-        self._advance(now)
-        stay = self.tickets[ticket]
-        # Any other wait would be taken for slow prefill.
-        if not (stay.queued or self.prefilling) and self.kv_tokens < 0.9 * self._most_kv_tokens:
-            self._learn(ticket, 1.5 if len(self.tickets) > 1 else 1.0, now)  # it may have come in mid-step
-        stay.since_s, stay.made, stay.meters = now, ticket.made, self._meters()
+    def pause(self, adapter: str, due_s: float, now: float) -> None:
+        for ticket in self.by_adapter[adapter]:
+            self._stop(ticket, now, True)
+        self.paused[adapter] = due_s
 
-    def pause(self, adapter: str, now: float, due_s: float, limit_s: float) -> None:
-        kept = {ticket: self.tickets[ticket].kv_tokens for ticket in self.sharers[adapter]}
-        for ticket, kv_tokens in kept.items():
-            self.remove(ticket, now, True)
-            self.sequences += ticket.sequences
-            self.kv_tokens += kv_tokens
-        self.paused[adapter] = Pause(kept, due_s, limit_s)
-
-    def resume(self, adapter: str, now: float) -> list[Ticket]:
-        tickets = list(self.paused[adapter].tickets)
-        for ticket in tickets:
-            self.add(ticket, now)
-            self._forget_paused(ticket)
-        return tickets
+    def resume(self, adapter: str, now: float) -> None:
+        del self.paused[adapter]
+        for ticket in self.by_adapter[adapter]:
+            self._run(ticket, self.kept_tokens(ticket), now)
 
     def remove(self, ticket: Ticket, now: float, completed: bool) -> None:
-        if ticket not in self.tickets:
-            return self._forget_paused(ticket)
-        self._advance(now)
-        stay = self.tickets[ticket]
-        steps = (ticket.made - stay.made) / ticket.sequences
-        if not self._end_prefill(ticket, now) and completed and steps >= (_FEWEST_STEPS if ticket.watched else 1):
-            self._learn(ticket, steps, now)
-        del self.tickets[ticket]
+        stay, adapter = self.tickets.pop(ticket), ticket.adapter
+        if adapter not in self.paused:
+            self._stop(ticket, now, completed)
         self._growing -= ticket.slice_end < math.inf
         ticket.slice_end = math.inf
         self.sequences -= ticket.sequences
-        self.kv_tokens -= stay.kv_tokens
-        self._context_tokens -= stay.context_tokens
-        if not self.tickets:
-            self._context_tokens, self._prefilled_s = 0.0, now
+        _count_down(self.accounts, (ticket.priority, ticket.tenant))
+        self.cache.release(ticket, stay.prefix, stay.kv_tokens, now)
+        if adapter:
+            del self.by_adapter[adapter][ticket]
+            if not ticket.pausable:
+                _count_down(self.fixed, adapter)
+            if not self.by_adapter[adapter]:
+                del self.by_adapter[adapter]
+                self.paused.pop(adapter, None)
+
+    def _run(self, ticket: Ticket, cached_tokens: int, now: float) -> None:
+        self.pace.start(ticket, cached_tokens, self._lacks(ticket.adapter), now)
+        if ticket.adapter:
+            self.adapters.acquire(ticket.adapter, self.slots(ticket))
+            self._slots_changed()
+
+    def _stop(self, ticket: Ticket, now: float, learn: bool) -> None:
+        self.pace.stop(ticket, now, learn)
         if ticket.adapter:
             self.adapters.release(ticket.adapter)
-            del self.sharers[ticket.adapter][ticket]
-            if not self.sharers[ticket.adapter]:
-                del self.sharers[ticket.adapter]
-            if not ticket.pausable:
-                self.fixed -= Counter([ticket.adapter])
-            self._count_lone_slots()
+            self._slots_changed()
 
-    def _forget_paused(self, ticket: Ticket) -> None:
-        kept, self.lender = self.paused[ticket.adapter].tickets, None
-        self.sequences -= ticket.sequences
-        self.kv_tokens -= kept.pop(ticket)
-        if not kept:
-            del self.paused[ticket.adapter]
-
-    def _new_tokens(self, ticket: Ticket) -> int:
-        cached = self._prefixes.cached_tokens(ticket.blocks)
-        if ticket.made and ticket.adapter in self.paused:
-            return max(0, ticket.prompt_tokens - cached) + BLOCK_TOKENS + self._repeated_tokens(ticket)
-        return max(0, ticket.prompt_tokens + ticket.made - (cached if cached >= _SHORTEST_PREFIX else 0))
-
-    def _repeated_tokens(self, ticket: Ticket) -> int:
-        if not self.capacity.prefix_cache:
-            return ticket.prompt_tokens + ticket.made
-        return 0 if self.capacity.answer_cache else ticket.made
-
-    def _stall(self, seconds: float, now: float) -> None:
-        self._prefilled_s = now + self.backlog_s(now) + seconds
-        self._stalled += seconds / _RECENT_S
+    def _slots_changed(self) -> None:
+        self.lone_slots, self.lender = sum([1 / count**2 for count in self.adapters.running.values()]), (-math.inf, "")
 
     def _lacks(self, adapter: str) -> bool:
         return bool(adapter) and adapter not in self.adapters.host
 
-    def _kv_tokens(self, ticket: Ticket, made: int) -> int:
-        """What the engine reserves for it, from the point where its answer has `made` tokens."""
-        if not ticket.prompt_tokens:
-            return 0
-        answer = (
-            self._slice_end(ticket, made) if self.capacity.reserves_max_tokens else made + int(ticket.expected_tokens)
-        )
-        return ticket.sequences * (ticket.prompt_tokens + answer)
+    def _evicted(self, ticket: Ticket, cached: int) -> int:
+        return max(0, ticket.seen_blocks - cached) if ticket.seen_on == self.worker else 0
+
+    def _free_tokens(self, ticket: Ticket, cached: int) -> float:
+        recalled = ticket.seen_blocks and self._evicted(ticket, cached) * self.recall
+        return ticket.block_tokens * (cached * self._estimates.hits.value + recalled)
 
     def _slice_end(self, ticket: Ticket, made: int) -> int:
         return slice_end(ticket.prompt_tokens, made, ticket.max_tokens, ticket.slice_tokens, self.capacity.answer_cache)
 
-    def _cut_slice(self, ticket: Ticket, made: int) -> None:
+    def _cut_slice(self, ticket: Ticket, made: int) -> int:
         end = self._slice_end(ticket, made)
         ticket.slice_end = end if end < ticket.max_tokens else math.inf
         self._growing += end < ticket.max_tokens
+        return end
 
-    def _count_lone_slots(self) -> None:
-        self.lone_slots = sum([1 / count**2 for count in self.adapters.running.values()])
 
-    def _end_prefill(self, ticket: Ticket, now: float) -> bool:
-        if ticket not in self.prefilling:
-            return False
-        self.prefilling.remove(ticket)
-        if self.backlog_s(now) or self.prefilling:
-            self._prefilled_s = now + math.fsum([self.tickets[other].stall_s for other in self.prefilling])
-        return True
-
-    def _learn(self, ticket: Ticket, steps: float, now: float) -> None:
-        """Compare the time that the ticket's latest `steps` took with all that the worker was given meanwhile."""
-        stay = self.tickets[ticket]
-        if ticket.prompt_tokens and (seconds := now - stay.since_s) > 0:
-            context_seconds, tokens, loads = (a - b for a, b in zip(self._meters(), stay.meters, strict=True))
-            usage = Usage(steps, steps * context_seconds / seconds, tokens, loads)
-            self.drift += 0.1 * self._rates.learn(usage, seconds / math.exp(self.drift))
-
-    def _advance(self, now: float) -> None:
-        if self.tickets:
-            self._context_seconds += self._context_tokens * (now - self._changed_s)
-        self._stalled = self.stalled(now)
-        self._changed_s, self.lender = now, None
-
-    def _meters(self) -> tuple[float, int, int]:
-        return self._context_seconds, self._prefill_tokens, self._adapter_loads
+def _count_down[Key](counts: Counter[Key], key: Key) -> None:
+    if left := counts.pop(key) - 1:
+        counts[key] = left

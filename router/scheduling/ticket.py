@@ -8,8 +8,6 @@ from typing import Any
 from router.core.request import DEFAULT_PRIORITY
 from router.scheduling.residency import Tier
 
-_TOPIC_BLOCKS = 16
-
 
 @dataclass(eq=False, slots=True)
 class Ticket:
@@ -37,25 +35,21 @@ class Ticket:
     costs_s: dict[str, float] | None = None  # what the workers that could have taken it would have cost
     slice_end: float = math.inf  # when `made` reaches this, the caller calls `next_slice`
     tier: Tier | None = None  # where its adapter was when it got its worker
-    cached_tokens: int = 0  # of its prompt, that we expect its latest worker to have
+    cached_tokens: int = 0  # of its prompt, that its latest worker should have, or says that it had
 
     # The scheduler's own, set anew by each `submit`
+    prefix: Sequence[int] = ()  # every few of `blocks`, which is precise enough and cheaper to follow
+    block_tokens: int = 0  # for each entry of `prefix`
+    seen_blocks: int = 0  # how much of `prefix` an earlier request had
+    seen_on: str = ""  # the worker that ran that request
     expected_tokens: float = 0.0  # still to make
-    stall_s: float = 0.0  # what its prompt and adapter take on the worker that has most of them
-    order_s: float = 0.0  # its place among those that can still meet the target
+    context_tokens: float = 0.0  # what each step of its answer will read, on average
     start_by_s: float = 0.0  # any later, and its first token misses the target
-    overdue_s: float = 0.0  # from then on it goes before those
+    order_s: float = 0.0  # its place among those that can still meet the target
+    overdue_s: float = 0.0  # from then on, nothing that came later passes it
+    overdue: bool = False
+    hold_until_s: float = 0.0
+    held: bool = False
+    awaits: Any = None  # the warm worker that it waits for
+    review_s: float = 0.0  # when to decide again whether it is held or waits
     pausable: bool = False  # as a rule; `may_pause` has the last word
-    urgent: bool = False  # room is being cleared for it
-    awaits: str | None = None  # a busy worker that is worth waiting for,
-    review_s: float = 0.0  # and until when
-
-    @property
-    def context_tokens(self) -> float:
-        """What each step of its answer will read, on average."""
-        return self.sequences * (self.prompt_tokens + self.made + self.expected_tokens / 2)
-
-    @property
-    def topic(self) -> str | int:
-        """Equal for tickets that want the same things cached: an adapter, or the start of a prompt."""
-        return self.adapter or (self.blocks[min(_TOPIC_BLOCKS, len(self.blocks)) - 1] if self.blocks else "")

@@ -12,9 +12,10 @@ from router.core.errors import SetupError
 from router.scheduling.load import Capacity
 from router.scheduling.prefixes import BLOCK_TOKENS
 from router.scheduling.residency import Residency
-from router.scheduling.scheduler import TICK_S, Scheduler
+from router.scheduling.scheduler import Scheduler
 from router.scheduling.slices import SLICE_TOKENS
 from router.scheduling.ticket import Ticket
+from router.scheduling.tuning import TICK_S
 from router.simulation.batcher import Batcher, Work
 from router.simulation.timing import Timing
 from router.simulation.traffic import Arrival
@@ -207,7 +208,9 @@ class Replay:
         self._stepped_s[worker] = now
         for work in first:
             ticket = tickets[work]
-            ticket.owner.first_s = min(ticket.owner.first_s, now)
+            if ticket.owner.first_s > now:
+                ticket.owner.first_s = now
+                self.scheduler.report_cached(ticket, work.cached_tokens)
             if now - ticket.last_s > self._pause_over_s.pop(ticket, math.inf):
                 ticket.owner.pause_s = max(ticket.owner.pause_s, now - ticket.last_s)
             self._count(ticket, work, 1, now)

@@ -67,13 +67,13 @@ class Executor:
         while True:
             link = await self._routers.get()
             await link.opened.wait()
-            self._link, self._reported = link, self._report()
+            self._link, self._reported = link, self._engine.report()
             link.send(
                 Hello(
                     limits=self._engine.limits,
                     end_ids=self._end_ids,
                     adapters_seen=self._adapters_seen,
-                    report=self._reported,
+                    report=_without_probes(self._reported),
                 )
             )
             await link.closed.wait()
@@ -161,6 +161,8 @@ class Executor:
     def _add(self, step: Step, running: _Running, tokens: Tokens) -> None:
         if running.held:
             tokens.ids, running.held = running.held + tokens.ids, []
+        if tokens.cached_tokens is not None and not running.answer.tokens:
+            step.cached_tokens[running.job.id] = tokens.cached_tokens
         released, made = tokens.finished, len(running.answer.tokens) + len(tokens.ids)
         if running.slice_end <= made < running.job.sampling.max_tokens:
             tokens.finished = False  # only the slice has ended
@@ -175,22 +177,22 @@ class Executor:
             self._start_slice(self._running.pop(tokens.id))
 
     def _send_step(self, step: Step) -> None:
-        if (report := self._report()) != self._reported:
-            step.report = self._reported = report
+        if (report := self._engine.report()) != self._reported:
+            self._reported, step.report = report, _without_probes(report)
         if self._link:
             self._link.send(step)
-
-    def _report(self) -> Report:
-        """Without the self-test's adapters, which the engine holds until it needs their room."""
-        report = self._engine.report()
-        gpu, host = (
-            ids and [adapter for adapter in ids if adapter < PROBE_IDS.start]
-            for ids in (report.gpu_adapters, report.host_adapters)
-        )
-        return Report(kv_used_tokens=report.kv_used_tokens, gpu_adapters=gpu, host_adapters=host)
 
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             if self._link:
                 self._link.send(Heartbeat())
+
+
+def _without_probes(report: Report) -> Report:
+    """The engine holds the self-test's adapters until it needs their room."""
+    gpu, host = (
+        ids and [adapter for adapter in ids if adapter < PROBE_IDS.start]
+        for ids in (report.gpu_adapters, report.host_adapters)
+    )
+    return Report(kv_used_tokens=report.kv_used_tokens, gpu_adapters=gpu, host_adapters=host)

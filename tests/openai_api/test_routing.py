@@ -109,3 +109,10 @@ def test_a_name_that_a_host_offers_in_both_protocols_is_not_ambiguous(router):
         for name in ("tiny", "legal"):
             assert front.post("/v1/completions", {"model": name, "prompt": "a", "max_tokens": 1}).worker == "http-0"
             assert front.generate(model=name, max_tokens=1).worker == "grpc-0"
+
+
+def test_a_name_is_not_ambiguous_for_a_key_that_may_use_one_of_its_models(router):
+    models = {name: {"engine": "openai", "urls": [router.url]} for name in ("mine", "theirs")}
+    with serving(models, keys=[{"key": KEY, "tenant": "a", "models": ["mine"]}]) as front:
+        body, headers = {"model": "tiny", "prompt": "a", "max_tokens": 1}, {"authorization": f"Bearer {KEY}"}
+        assert front.post("/v1/completions", body, headers).worker == "mine-0"

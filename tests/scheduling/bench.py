@@ -11,8 +11,8 @@ POLICIES = ("cost", "least_requests", "round_robin")
 
 
 class Bench:
-    def __init__(self, workers=1, policy="cost", **capacity):
-        self.scheduler = Scheduler(LatencyTargets(), policy)
+    def __init__(self, workers=1, policy="cost", targets=None, **capacity):
+        self.scheduler = Scheduler(LatencyTargets(**targets or {}), policy)
         self.now = 100.0
         self.loads = self.scheduler.loads
         for worker in range(workers):

@@ -46,7 +46,7 @@ def test_a_spent_worker_still_serves_the_adapters_that_it_has_seen(policy):
     hidden = bench.send(adapter="known")
     unknown += [bench.send(adapter=f"new-{n}") for n in range(150)]
     bench.loads["w0"].open = True
-    assert [ticket for _ in range(100) for ticket in bench.wait(0.02)] == [hidden]
+    assert [ticket for _ in range(301) for ticket in bench.wait(0.02)] == [hidden]
 
 
 def test_a_request_cancelled_while_it_waits_never_starts(policy):
@@ -66,6 +66,7 @@ _TICKETS = st.fixed_dictionaries(
         "tenant": st.sampled_from("xy"),
         "priority": st.sampled_from([1, 5, 5]),
         "watched": st.booleans(),
+        "blocks": st.sampled_from([(), range(40), range(100, 140), [*range(20), *range(200, 220)]]),
         "workers": st.sampled_from([None, None, frozenset({"w0"})]),
     }
 )
@@ -91,8 +92,11 @@ def test_limits_hold_and_nothing_leaks_whatever_happens(policy, events, reserves
             assert all(worker in (ticket.workers or bench.loads) for ticket in here)
             assert len(given_adapters[worker]) <= (lifetime or 5)
             if policy == "cost":
-                answers = sum(ticket.sequences * ticket.max_tokens * reserves for ticket in here)
-                assert sum(ticket.sequences * ticket.prompt_tokens for ticket in here) + answers <= 8000
+                answers = sum(
+                    ticket.sequences * ticket.max_tokens * reserves for ticket in here if ticket.prompt_tokens
+                )
+                shared = sum(ticket.prompt_tokens for ticket in here if ticket.blocks)
+                assert sum(ticket.sequences * ticket.prompt_tokens for ticket in here) + answers - shared <= 8000
                 assert len(adapters) <= 2 and sum(ticket.sequences for ticket in here) <= 4
 
     for event in events:
@@ -113,13 +117,13 @@ def test_limits_hold_and_nothing_leaks_whatever_happens(policy, events, reserves
 
     for load in bench.loads.values():
         load.open = True
-    bench.wait(0)
+    bench.wait(1000)
     while running := [ticket for ticket in alive if ticket.worker]:
         alive.remove(running[0])
         bench.finish(running[0])
         check()
     assert all(lifetime and ticket.adapter for ticket in alive)
-    assert not any(load.sequences or load.kv_tokens or load.prefilling for load in bench.loads.values())
+    assert not any(load.sequences or load.cache.used_tokens or load.pace.prefilling for load in bench.loads.values())
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)

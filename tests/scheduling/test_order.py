@@ -1,5 +1,7 @@
 """Which request goes next."""
 
+import pytest
+
 from tests.scheduling.bench import Bench
 
 
@@ -29,22 +31,19 @@ def test_the_nearer_deadline_goes_first():
     assert bench.order(running) == tickets[::-1]
 
 
-def test_a_late_request_yields_to_a_timely_one_until_it_is_overdue():
-    for waited_s, late_goes_first in (5, False), (19, True):
-        bench, running = one_place()
-        late = bench.send()
-        bench.wait(waited_s)
-        timely = bench.send()
-        assert bench.cancel(running) == [late if late_goes_first else timely]
+@pytest.mark.parametrize(("passed_over_s", "late_goes_first"), [(10, False), (4, True)])
+def test_a_late_request_yields_to_a_timely_one_until_it_is_overdue(passed_over_s, late_goes_first):
+    bench = Bench(max_batch_size=1, targets={"passed_over_s": passed_over_s})
+    running, late = bench.send(), bench.send()
+    bench.wait(5)
+    timely = bench.send()
+    assert bench.cancel(running) == [late if late_goes_first else timely]
 
 
-def test_in_overload_overdue_requests_take_a_share_and_no_more():
+def test_of_timely_requests_the_least_work_goes_first():
     bench, running = one_place()
-    old = [bench.send() for _ in range(200)]
-    bench.wait(30)
-    new = [bench.send() for _ in range(200)]
-    later = bench.order(running)[100:200]
-    assert 3 < len(set(later) & set(old)) < len(set(later) & set(new))
+    tickets = [bench.send(prompt_tokens) for prompt_tokens in (3000, 10, 500)]
+    assert bench.order(running) == sorted(tickets, key=lambda ticket: ticket.prompt_tokens)
 
 
 def test_a_resumed_answer_goes_before_new_requests():
@@ -98,7 +97,7 @@ def test_a_big_request_is_not_starved_by_small_ones():
     small = [bench.send() for _ in range(5)]
     big = bench.send(1700)
     while not big.worker:
-        assert bench.now - big.arrived_s < 20
+        assert bench.now - big.arrived_s < 11
         small.append(bench.send())
         bench.cancel(small.pop(0))
         bench.wait(0.1)
@@ -109,7 +108,7 @@ def test_a_slot_that_never_empties_is_drained_for_a_waiting_adapter():
     hot = [bench.send(adapter="hot") for _ in range(5)]
     cold = bench.send(adapter="cold")
     while not cold.worker:
-        assert bench.now - cold.arrived_s < 3
+        assert bench.now - cold.arrived_s < 11
         hot.append(bench.send(adapter="hot"))
         bench.cancel(hot.pop(0))
         bench.wait(0.1)

@@ -29,14 +29,16 @@ def test_a_request_joins_a_running_slot_before_it_opens_one():
 
 def test_a_hot_adapter_spreads():
     bench = Bench(4, gpu_slots=4)
-    tickets = [bench.send(adapter="hot") for _ in range(128)]
+    tickets = [bench.send(adapter="hot") for _ in range(200)]
+    for _ in range(20):
+        bench.wait(0.02)
     assert len(spread(tickets)) == 4 and not bench.scheduler.waiting
 
 
 def test_a_long_prompt_returns_to_the_worker_that_has_it_cached():
     bench = Bench(4)
     assert len({bench.serve(**LONG_PROMPT) for _ in range(6)}) == 1
-    assert bench.send(**LONG_PROMPT).cached_tokens == 3968
+    assert bench.send(**LONG_PROMPT).cached_tokens == 3840
 
 
 def test_an_engine_with_no_prefix_cache_draws_no_prompt_back():
@@ -72,7 +74,8 @@ def test_a_request_waits_briefly_for_the_worker_that_has_its_prefix():
     running = [bench.send(pinned=worker) for worker in [home] * 20 + [other] * 15]
     patient, impatient = bench.send(**LONG_PROMPT), bench.send(**LONG_PROMPT)
     assert bench.cancel(running[0]) == [patient] and patient.worker == home
-    assert bench.wait(0.95) == [impatient] and impatient.worker == other
+    assert bench.wait(0.5) == []
+    assert bench.wait(4) == [impatient] and impatient.worker == other
 
 
 def test_a_report_that_names_a_running_adapter_keeps_the_idle_one():

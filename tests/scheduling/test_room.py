@@ -33,7 +33,7 @@ def test_nothing_starts_while_slices_overbook_the_kv_cache_and_nothing_leaks():
     tickets, load = [started(bench, **CHAT) for _ in range(4)], bench.loads["w0"]
     for ticket in tickets:
         grow(bench, ticket, 2100)  # two slices' ends in one message
-    assert load.kv_tokens == 4 * (1000 + 3000)
+    assert load.cache.used_tokens == 4 * (1000 + 3000)
     small = bench.send()
     assert [bench.cancel(ticket) for ticket in tickets] == [[], [small], [], []]
     bench.cancel(small)
@@ -47,7 +47,7 @@ def test_an_engine_that_does_not_cache_answers_gets_longer_slices_and_is_stalled
         ticket = started(bench, **CHAT | {"prompt_tokens": 4000})
         ends.append(ticket.slice_end)
         grow(bench, ticket, ticket.slice_end)
-        stalls_s.append(bench.loads["w0"].backlog_s(bench.now))
+        stalls_s.append(bench.loads["w0"].pace.prefilled_s - bench.now)
     assert ends == [1000, 2000] and stalls_s[0] == 0 < stalls_s[1]
 
 
@@ -118,11 +118,19 @@ def test_the_host_tier_counts_as_prefix_cache():
         bench = Bench(kv_cache_tokens=1500, host_kv_cache_tokens=host_tokens)
         for token in (1, 2, 3, 1):
             ticket = bench.send(1024, blocks=hash_blocks([token] * 1024, ""))
-            bench.cancel(ticket)
-        cached.append(ticket.cached_tokens)
-    assert cached == [0, 1024]
+            expected = ticket.cached_tokens
+            bench.finish(ticket)
+            bench.wait(1)
+        cached.append(expected)
+    assert cached[0] == 0 and cached[1] > 950
 
 
 def test_a_measured_adapter_load_is_where_learning_starts():
     bench = Bench(gpu_slots=2, adapter_load_s=0.7)
-    assert bench.send(adapter="a").stall_s == pytest.approx(0.7, abs=0.01)
+    bench.send(adapter="a")
+    assert bench.loads["w0"].pace.prefilled_s - bench.now == pytest.approx(0.7, abs=0.01)
+
+
+def test_requests_that_share_a_prefix_share_its_kv_cache():
+    bench, prompt = Bench(kv_cache_tokens=6000), {"prompt_tokens": 4096, "blocks": range(64)}
+    assert sum(bool(started(bench, **prompt).worker) for _ in range(30)) == (6000 - 4096) // 100

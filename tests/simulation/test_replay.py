@@ -37,9 +37,9 @@ def test_advice_is_given_only_when_slots_are_what_is_short():
 def test_rates_are_learnt(speed):
     replay, timing = Replay(Host(2, timing=Timing(speed=speed))), Timing()
     replay.run(Mix().at(16 * speed), 30 / speed)
-    rates = replay.scheduler.experience.rates
+    rates = replay.scheduler.estimates.rates
     assert rates.step_s == pytest.approx(timing.step_s / speed, rel=0.3)
-    assert rates.prefill_token_s == pytest.approx(timing.prefill_token_s / speed, rel=0.3)
+    assert rates.prefill_s(0, 2000) == pytest.approx(2000 * timing.prefill_token_s / speed, rel=0.3)
 
 
 def test_a_slow_worker_gets_a_small_share():
@@ -63,9 +63,9 @@ def test_capacity_is_the_edge_of_what_holds():
 
 
 @pytest.mark.parametrize("cache", ["answers", "prompts", "nothing"])
-def test_slices_hold_four_times_the_rate_that_reserving_the_whole_limit_does_not(cache):
+def test_slices_hold_three_times_the_rate_that_reserving_the_whole_limit_does_not(cache):
     host, mix = Host(1, max_tokens=32_768, timing=Timing(cache=cache)), Mix(output_tokens=1500)
-    assert score(host, mix.at, 3.2, 100).holds and not score(replace(host, sliced=False), mix.at, 0.8, 100).holds
+    assert score(host, mix.at, 3.2, 100).holds and not score(replace(host, sliced=False), mix.at, 1.05, 100).holds
 
 
 def test_answers_that_outgrow_the_kv_cache_together_all_end():

@@ -4,8 +4,8 @@ from itertools import takewhile
 
 import pytest
 
-from router.scheduling.lending import Moves
 from router.scheduling.load import Capacity
+from router.scheduling.preemption import Moves
 from router.scheduling.scheduler import Scheduler
 from router.simulation.replay import Host, Replay
 from router.simulation.traffic import Mix

@@ -126,7 +126,7 @@ class Stop:
         if item is not None:
             self._relay.output(item, self._worker)
 
-    def count_prompt(self, tokens: int) -> None:
+    def count_prompt(self, tokens: int, cached: int | None = None) -> None:
         pass
 
     def move_on(self) -> bool:

@@ -137,7 +137,7 @@ class OpenAiExchange(Exchange):
             transcript.usage = relay.usage_of(body)
         if usage := transcript.usage:
             if usage.prompt_tokens:
-                attempt.count_prompt(usage.prompt_tokens)
+                attempt.count_prompt(usage.prompt_tokens, usage.cached_tokens)
             if usage.completion_tokens:
                 counts.answers.learn(transcript.characters, usage.completion_tokens)
                 attempt.output(None, usage.completion_tokens - transcript.tokens)

@@ -23,10 +23,10 @@ def make(bench, ticket, tokens):
     ticket.made, ticket.last_s = ticket.made + tokens, bench.now
 
 
-def running_ahead(returns=12, tokens=100, capacity=None, **fields):
-    """A worker whose one slot is held by an adapter that often returns."""
+def running_ahead(tokens=100, capacity=None, **fields):
+    """A worker whose one slot is held by an adapter whose answer is ahead of its target."""
     bench = Bench(gpu_slots=1, **capacity or {})
-    for _ in range(returns):
+    for _ in range(12):
         bench.serve(adapter="warm", token_s=0.005)
         bench.wait(1)
     ticket = send(bench, **{"max_tokens": 900, "adapter": "warm"} | fields)
@@ -36,13 +36,13 @@ def running_ahead(returns=12, tokens=100, capacity=None, **fields):
 
 def test_an_answer_lends_its_slot_and_goes_on_when_that_is_free():
     bench, lender = running_ahead()
-    kv_tokens = bench.loads["w0"].kv_tokens
+    kv_tokens = bench.loads["w0"].cache.used_tokens
     borrower = send(bench, max_tokens=10, adapter="cold")
     assert (bench.moves.paused, bench.moves.started) == ([lender], [borrower])
-    assert bench.scheduler.pending and bench.loads["w0"].kv_tokens == kv_tokens + 110
+    assert bench.scheduler.pending and bench.loads["w0"].cache.used_tokens == kv_tokens + 110
     bench.finish(borrower)
     assert (bench.moves.resumed, lender.worker) == ([lender], "w0")
-    assert not bench.scheduler.pending and bench.loads["w0"].kv_tokens == kv_tokens
+    assert not bench.scheduler.pending and bench.loads["w0"].cache.used_tokens == kv_tokens
 
 
 def test_a_pause_ends_within_its_limit_though_the_borrower_is_not_ahead():
@@ -72,7 +72,6 @@ def test_a_request_for_a_paused_adapter_shares_its_next_turn():
         {"deadline_s": 150},
         {"priority": 1},
         {"tokens": 2},
-        {"returns": 0},
         {"capacity": {"prefix_cache": False}},
     ],
     ids=lambda fields: next(iter(fields)),
@@ -92,7 +91,7 @@ def test_an_answer_that_could_not_give_the_slot_back_neither_borrows_nor_joins()
 def test_new_requests_wait_once_a_pause_is_past_its_limit():
     bench, lender = running_ahead()
     borrower = send(bench, adapter="cold")  # it cannot be paused before its first token
-    bench.wait(2)
+    bench.wait(2.1)
     assert send(bench, adapter="cold").worker is None
     make(bench, borrower, 1)
     bench.wait(0)
@@ -117,7 +116,7 @@ def test_an_answer_that_ends_while_paused_leaves_nothing():
     bench.cancel(lender)
     bench.cancel(borrower)
     load = bench.loads["w0"]
-    assert not (bench.moves.resumed or load.paused or load.sequences or load.kv_tokens)
+    assert not (bench.moves.resumed or load.paused or load.sequences or load.cache.used_tokens)
 
 
 def test_taking_turns_serves_a_rate_that_is_otherwise_too_high():
@@ -129,7 +128,9 @@ def test_taking_turns_serves_a_rate_that_is_otherwise_too_high():
         counted = [one for one in served if one.arrival.at_s > 20]
         shares[pause_s] = sum(one.met(host.targets) for one in counted) / len(counted)
         assert max(one.pause_s for one in served) <= pause_s
-        assert not any(load.sequences or load.kv_tokens or load.paused for load in replay.scheduler.loads.values())
+        assert not any(
+            load.sequences or load.cache.used_tokens or load.paused for load in replay.scheduler.loads.values()
+        )
     assert shares[0] < 0.9 and shares[2] > 0.95
 
 
