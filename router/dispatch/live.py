@@ -149,7 +149,7 @@ class LiveRequest:
         ticket.prompt_tokens = tokens
         # An answer that was resumed finds its own tokens, and several answers count their prompt in several ways.
         if cached is not None and ticket.worker and ticket.sequences == 1 and not (self.pauses or self.resumes):
-            self.pool.scheduler.report_cached(ticket, cached)
+            self.pool.scheduler.report_cached(ticket, max(0, min(cached, tokens)))
         if on_count := self.request.on_count:
             self.request.on_count = None
             on_count(tokens)

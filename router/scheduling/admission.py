@@ -134,7 +134,9 @@ class Admission:
         if warm and ticket.overdue:
             ticket.review_s = self._now
             self._claims.setdefault((warm, None), rank)
-        elif not (warm or ticket.held):
+        elif not warm:
+            ticket.review_s = min(ticket.review_s, ticket.hold_until_s)
+        if not (warm or ticket.held):
             self._waiting.hold(ticket)
             for load in self._loads:
                 load.cache.abandon(ticket.prefix)

@@ -65,7 +65,9 @@ class KvCache:
         for block in prefix:
             if (sharers := running.pop(block)) > 1:
                 running[block], start = sharers - 1, start + 1
-        if start < len(prefix) and ticket.made:
+        if start < len(
+            prefix
+        ):  # even if it was cancelled in prefill, or the contexts after its blocks would be cut off
             context = Context(prefix, ticket.block_tokens, start, len(prefix), now, ticket.priority)
             self._contexts[context] = None
             self._idle.update(dict.fromkeys(prefix[start:], context))

@@ -200,6 +200,7 @@ class Load:
     def pause(self, adapter: str, due_s: float, now: float) -> None:
         for ticket in self.by_adapter[adapter]:
             self._stop(ticket, now, True)
+            self.tickets[ticket].evicted = 0  # its next prefill says nothing of a tier in host memory
         self.paused[adapter] = due_s
 
     def resume(self, adapter: str, now: float) -> None:

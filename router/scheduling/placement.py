@@ -67,12 +67,11 @@ class Placement:
             offer(one) for one in busy if prefills_s[one] < tuning.AIM * cold_s or ticket.adapter in one.by_adapter
         ]
         if warm := min([one for one in warmer if not one.thrash_s], default=None):
-            waited_s = self._now - ticket.arrived_s
-            if (
-                not best
-                or best.load.worker in wanted
-                or waited_s * self._crowd < tuning.WAIT * (best.cost_s - warm.cost_s)
-            ):
+            if not best:
+                return warm.load
+            saving_s = (best.cost_s - warm.cost_s) / self._crowd
+            intrudes = best.load.worker in wanted and best.load.worker != ticket.seen_on
+            if saving_s > 0 and (intrudes or self._now - ticket.arrived_s < tuning.WAIT * saving_s):
                 return warm.load
         return best and best.load
 

@@ -68,6 +68,8 @@ class Preemption:
                 # A pause at its limit ends whatever that costs the lender, who may yet catch up.
                 if self._limit_s(load, adapter) <= soon_s or self._due_s(load, lender) > soon_s + self._shortest_s:
                     self.open(load, adapter)
+            elif self._now > self._limit_s(load, adapter) + self._targets.pause_s:
+                self.open(load, adapter)  # nothing can be paused for it, so it waits in the engine
 
     def _limit_s(self, load: Load, adapter: str) -> float:
         return min([one.last_s for one in load.by_adapter[adapter]]) + tuning.LONGEST_PAUSE * self._targets.pause_s

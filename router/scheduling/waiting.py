@@ -75,11 +75,11 @@ class Waiting:
     def front(self, workers: set[str], adapters: set[str]) -> set[Ticket]:
         """The tickets worth a look, given the workers that have room and the adapters that are running on them."""
         few = tuning.LOOKS // 4
-        if len(self.serials) <= few:
-            return set(self.serials)
         keys = [key for key in self.lines if key[1] is None or not workers.isdisjoint(key[1])]
-        keys.sort(key=lambda key: (key[0][0], self._used[key[0]]))
-        keys[few // 4 :] = [key for key in keys[few // 4 :] if key[1]][: few // 4]
+        if len(self.serials) <= few:
+            return {entry[2] for key in keys for entry in self.lines[key]}
+        keys.sort(key=lambda key: (key[2], key[0][0], self._used[key[0]]))
+        keys[few // 4 :] = [key for key in keys[few // 4 :] if key[1] or key[2]][: few // 4]
         most = few // (len(keys) or 1)
         found = {entry[2] for key in keys for entry in self.lines[key][:most]}
         found.update([entry[2] for key in keys if not key[2] for entry in self.lines[key][-most:]])
@@ -91,7 +91,9 @@ class Waiting:
         """Another each time, so that none is hidden for good behind tickets that no worker may run."""
         adapter = next(iter(self.by_adapter))
         peers = self.by_adapter[adapter] = self.by_adapter.pop(adapter)
-        return next(iter(peers))
+        ticket = next(iter(peers))
+        peers[ticket] = peers.pop(ticket)
+        return ticket
 
 
 def _line(ticket: Ticket) -> Line:

@@ -117,3 +117,17 @@ def test_a_small_request_is_not_held_and_a_middling_one_not_for_long():
     bench.finish(small)
     middling = bench.send(8000)
     assert middling.held and middling.hold_until_s - bench.now < 100
+
+
+def test_a_cancel_in_prefill_leaves_the_context_that_it_shared():
+    bench = Bench()
+    bench.serve(prompt_tokens=5120, blocks=range(80))
+    bench.cancel(bench.send(1280, blocks=range(20)))
+    bench.serve(prompt_tokens=512, blocks=range(8))
+    assert bench.send(5120, blocks=range(80)).cached_tokens == 5120
+
+
+def test_held_tenants_hide_no_other():
+    bench, _ = talking(2)
+    assert not any(bench.send(**turn(10 + n, tenant=str(n % 8))).worker for n in range(40))
+    assert bench.send(tenant="small").worker

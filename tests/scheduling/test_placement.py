@@ -83,3 +83,18 @@ def test_a_report_that_names_a_running_adapter_keeps_the_idle_one():
     bench.send(adapter="running")
     bench.loads["w0"].adapters.correct(["idle", "running"], ["idle", "running"])
     assert list(bench.loads["w0"].adapters.gpu) == ["idle", "running"]
+
+
+def test_a_request_does_not_wait_while_its_own_worker_is_idle():
+    bench = Bench(2, max_batch_size=1, gpu_slots=2)
+    bench.serve(adapter="a", pinned="w1", **LONG_PROMPT)
+    bench.send(adapter="a", pinned="w0")
+    assert bench.send(adapter="a", **LONG_PROMPT).worker == "w1"
+
+
+def test_requests_that_only_a_full_worker_can_take_leave_the_others_free():
+    bench = Bench(2, max_batch_size=1)
+    for _ in range(15):
+        bench.send(workers=frozenset({"w0"}))
+    bench.wait(20)
+    assert bench.send().worker == "w1"

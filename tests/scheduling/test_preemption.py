@@ -139,3 +139,12 @@ def test_a_long_answer_is_not_paused_where_going_on_would_prefill_it_again(answe
     bench, lender = running_ahead(capacity={"answer_cache": answer_cache}, tokens=100_000, max_tokens=120_000)
     send(bench, max_tokens=10, adapter="cold")
     assert bench.moves.paused == [lender] * answer_cache
+
+
+def test_a_pause_ends_though_the_borrower_can_no_longer_be_paused():
+    bench, lender = running_ahead()
+    borrower = send(bench, adapter="cold")
+    make(bench, borrower, 1)
+    borrower.may_pause = lambda: False
+    bench.wait(4)
+    assert (bench.moves.paused, bench.moves.resumed) == ([], [lender])
