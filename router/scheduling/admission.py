@@ -26,7 +26,7 @@ def keeps_pace(load: Load, now: float, targets: LatencyTargets) -> bool:
     if pace.prefilling and pace.prefilled_s - now > tuning.BACKLOG * targets.first_token_s:
         return False
     none_decodes = len(pace.prefilling) == len(load.tickets)
-    return none_decodes or pace.prefill_share(now) + pace.step_s() / targets.output_token_s < tuning.PACE
+    return none_decodes or pace.strain(now, targets.output_token_s) < tuning.PACE
 
 
 class Admission:
@@ -98,11 +98,8 @@ class Admission:
         adapter, claims, able = ticket.adapter, self._claims, self._room
         self._looks -= 1 + len(able) // 8
         if adapter and ticket.pausable:
-            if ticket.start_by_s - self._now > tuning.GATHER * self._targets.first_token_s and not ticket.overdue:
-                if (homes := [adapter in one.paused for one in self._loads if adapter in one.by_adapter]) and all(
-                    homes
-                ):
-                    return []
+            if self._gathers(ticket):
+                return []
             lending = self._lenders(preemption)
             able = [
                 load
@@ -120,6 +117,13 @@ class Admission:
             for load in able
             if not claims or rank <= min(claims.get((load, None), rank), claims.get((load, adapter), rank))
         ]
+
+    def _gathers(self, ticket: Ticket) -> bool:
+        """Whether its adapter is paused wherever it runs, and it has time to wait and share the next turn."""
+        if ticket.overdue or ticket.start_by_s - self._now <= tuning.GATHER * self._targets.first_token_s:
+            return False
+        homes = [load for load in self._loads if ticket.adapter in load.by_adapter]
+        return bool(homes) and all(ticket.adapter in load.paused for load in homes)
 
     def _lenders(self, preemption: Preemption) -> dict[Load, float]:
         if self._lending is None:

@@ -40,6 +40,10 @@ class Pace:
         """The time per token over the time of a step."""
         return 1 / (1 - min(tuning.AIM, self.prefill_share(now)))
 
+    def strain(self, now: float, target_s: float, more_s: float = 0.0) -> float:
+        """1 where tokens come just at the target, with each step `more_s` longer."""
+        return self.prefill_share(now) + (self.step_s() + more_s) / target_s
+
     def start(self, ticket: Ticket, cached_tokens: float, loads_adapter: bool, now: float) -> None:
         self._advance(now)
         self._laps[ticket] = _Lap(now, ticket.made, self._meters.copy())

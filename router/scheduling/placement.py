@@ -81,7 +81,7 @@ class Placement:
         context_s = slowness * self._estimates.rates.context_token_s * ticket.context_tokens
         answer_s = tokens * (pace.step_s() + context_s) * pace.stretch(now)
         delay_s = slowness * prefill_s + tokens * context_s  # to each of the others
-        strain = min(1.0, pace.prefill_share(now) + (pace.step_s() + context_s) / self._targets.output_token_s)
+        strain = min(1.0, pace.strain(now, self._targets.output_token_s, context_s))
         cost_s = max(0.0, pace.prefilled_s - now) + slowness * prefill_s + answer_s
         cost_s += others * delay_s * (1 + tuning.STRAIN * strain**4)
         if self._slot_price:
